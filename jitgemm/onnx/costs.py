@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 
 from jitgemm.onnx.errors import file_error_context, node_error_context
 from jitgemm.onnx.inference import Inference, Scope, get_static_shape
-from jitgemm.onnx.models import Path, get_model_directory, load_structure
+from jitgemm.onnx.models import Path, load_structure
 from jitgemm.onnx.node import Node
 from jitgemm.onnx.translations import translate_node
 from jitgemm.spec.shapes import Shape
@@ -54,12 +54,12 @@ def build_cost_report(model: ModelProto | Path, input_shapes: InputShapes) -> Co
         raise TypeError(f"model must be an onnx.ModelProto or a path, not {type(model).__name__}")
     structure = load_structure(model)
     with file_error_context(os.fspath(model)):
-        return _measure_model(structure, input_shapes, get_model_directory(model))
+        return _measure_model(structure, input_shapes, model)
 
 
-def _measure_model(model: ModelProto, input_shapes: InputShapes, model_directory: str | None) -> CostReport:
+def _measure_model(model: ModelProto, input_shapes: InputShapes, model_path: Path | None) -> CostReport:
     shapes, sizes = _bind_sizes(model.graph, input_shapes)
-    inference, rows = Inference(model, sizes, model_directory), []
+    inference, rows = Inference(model, sizes, model_path), []
     for node, scope in inference.find_products(shapes):
         with node_error_context(node):
             rows.append(Cost(scope.get_qualified_name(node), node.op_type, *_measure_node(node, scope)))

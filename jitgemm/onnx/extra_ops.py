@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from jitgemm.api.matmul import gemm
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.row_ops import LayerNormalizer
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
-from jitgemm.spec.dtypes import Activation
+from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
 from jitgemm.spec.shapes import can_broadcast_to
 
 Outputs = tuple[np.ndarray | None, ...]
@@ -37,6 +38,22 @@ def _run_bias_gelu(x: np.ndarray, bias: np.ndarray) -> Outputs:
     return (apply_activation(x, "gelu", bias),)
 
 
+def _normalize_sum(
+    terms: Sequence[np.ndarray | None], gamma: np.ndarray, beta: np.ndarray | None, epsilon: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the layer normalization of the sum of `terms`, and that sum. Half types are computed in float32."""
+    dtype = gamma.dtype
+    addends = [x for x in terms if x is not None]
+    if any(x.dtype != dtype for x in addends):
+        raise TypeError(f"the inputs must have the type of gamma, {dtype}")
+    compute_dtype = get_accumulator_dtype(dtype)
+    total = reduce(partial(np.add, dtype=compute_dtype), addends)
+    y = LayerNormalizer(gamma.astype(compute_dtype), beta, epsilon)(total)
+    with np.errstate(over="ignore"):  # the sum may exceed a half type's range, and most nodes omit that output
+        total = total.astype(dtype, copy=False)
+    return y.astype(dtype, copy=False), total
+
+
 def _run_skip_layer_normalization(
     x: np.ndarray,
     skip: np.ndarray,
@@ -46,10 +63,8 @@ def _run_skip_layer_normalization(
     *,
     epsilon: float = DEFAULT_EPSILON,
 ) -> Outputs:
-    total = x + skip
-    if bias is not None:
-        total += bias
-    return LayerNormalizer(gamma, beta, epsilon)(total), None, None, total
+    y, total = _normalize_sum((x, skip, bias), gamma, beta, epsilon)
+    return y, None, None, total
 
 
 def _look_up_embeddings(name: str, ids: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -78,14 +93,17 @@ def _run_embed_layer_normalization(
     for name, ids in (("segment_ids", segment_ids), ("mask", mask), ("position_ids", position_ids)):
         if ids is not None and not can_broadcast_to(ids.shape, input_ids.shape):
             raise ValueError(f"{name} has shape {ids.shape}, but input_ids has shape {input_ids.shape}")
-    total = _look_up_embeddings("input_ids", input_ids, word_embedding)
-    total += _look_up_embeddings("position_ids", position_ids, position_embedding)
+    terms = [
+        _look_up_embeddings("input_ids", input_ids, word_embedding),
+        _look_up_embeddings("position_ids", position_ids, position_embedding),
+    ]
     if segment_ids is not None and segment_embedding is not None:
-        total += _look_up_embeddings("segment_ids", segment_ids, segment_embedding)
+        terms.append(_look_up_embeddings("segment_ids", segment_ids, segment_embedding))
     elif segment_ids is not None or segment_embedding is not None:
         raise ValueError("segment_ids and segment_embedding must both be given or both be omitted")
     mask_index = np.zeros(len(input_ids), np.int32) if mask is None else (mask == 1).sum(axis=1, dtype=np.int32)
-    return LayerNormalizer(gamma, beta, epsilon)(total), mask_index, total
+    y, total = _normalize_sum(terms, gamma, beta, epsilon)
+    return y, mask_index, total
 
 
 class ExtraOp(NamedTuple):

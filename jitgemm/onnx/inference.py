@@ -32,6 +32,7 @@ from onnx.reference import ReferenceEvaluator
 
 from jitgemm.onnx.errors import add_node_context
 from jitgemm.onnx.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
+from jitgemm.onnx.models import Path, load_external_data
 from jitgemm.onnx.node import resolve_attributes
 from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
 from jitgemm.spec.shapes import Shape
@@ -77,9 +78,9 @@ class Scope:
 
 
 class Inference:
-    def __init__(self, model: ModelProto, sizes: Mapping[str, int], model_directory: str | None) -> None:
-        """`sizes` binds symbolic sizes. `model_directory` may hold the model's external data."""
-        self._model, self._sizes, self._model_directory = model, sizes, model_directory
+    def __init__(self, model: ModelProto, sizes: Mapping[str, int], model_path: Path | None) -> None:
+        """`sizes` binds symbolic sizes. `model_path` locates the model's external data."""
+        self._model, self._sizes, self._model_path = model, sizes, model_path
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         self.unknown_ops: set[str] = set()  # the visited ops that have no schema
 
@@ -111,11 +112,14 @@ class Inference:
             scope.record_value(sparse.values.name, helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
 
     def _load_small_value(self, tensor: TensorProto) -> TensorProto | None:
-        if prod(tensor.dims) <= _MAX_COMPUTED_SIZE and (
-            self._model_directory or tensor.data_location != TensorProto.EXTERNAL
-        ):
-            with suppress(Exception):  # its file may be absent
-                return numpy_helper.from_array(numpy_helper.to_array(tensor, self._model_directory or ""))
+        if prod(tensor.dims) > _MAX_COMPUTED_SIZE:
+            return None
+        if tensor.data_location == TensorProto.EXTERNAL and self._model_path:
+            with suppress(OSError, ValueError):  # its file may be absent
+                load_external_data(tensor, self._model_path)
+        if tensor.data_location != TensorProto.EXTERNAL:
+            with suppress(Exception):  # its data may be corrupt
+                return numpy_helper.from_array(numpy_helper.to_array(tensor))
         return None
 
     def _visit_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> Iterator[tuple[NodeProto, Scope]]:

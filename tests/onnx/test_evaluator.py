@@ -186,3 +186,30 @@ def test_onnx_is_imported_on_first_use():
     script = "import sys, jitgemm.cli.cost; assert 'onnx' not in sys.modules; jitgemm.onnx.make_op"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert not hasattr(jitgemm, "onyx")
+
+
+def test_external_data_may_be_linked_as_in_the_hugging_face_cache(tmp_path):
+    text = "g (float[4] x) => (float[] y) { a = Reshape(x, shape)  y = MatMul(a, a) }"
+    blobs = tmp_path / "blobs"
+    snapshot = tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    for path in save_with_external_data(parse_model(text, shape=[2, 2]), snapshot):
+        path.symlink_to(path.rename(blobs / f"{path.stem}-hash"))
+    (tmp_path / "hard-link").hardlink_to(blobs / "weights-hash")
+    (y,) = Evaluator(snapshot / "model.onnx").run(None, {"x": np.float32([1, 2, 3, 4])})
+    assert y.tolist() == [[7, 10], [15, 22]]
+    assert cost(snapshot / "model.onnx")[0].flops == 16
+
+
+@pytest.mark.parametrize("location", ["../weights.bin", "{directory}/weights.bin", "link.bin"])
+def test_external_data_must_not_leave_the_models_directory(location, linear, tmp_path):
+    path, data = save_with_external_data(linear, tmp_path)
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location.format(directory=tmp_path)
+    inner_path = tmp_path / "inner" / "model.onnx"
+    inner_path.parent.mkdir()
+    inner_path.write_bytes(model.SerializeToString())
+    inner_path.with_name("link.bin").symlink_to(data)
+    with pytest.raises(ValueError, match="leads out of the model's directory"):
+        Evaluator(inner_path)

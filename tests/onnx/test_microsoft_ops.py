@@ -339,3 +339,33 @@ def test_a_past_of_another_shape_is_named(rng):
     op = make_op(make_microsoft_node("Attention", inputs, num_heads=2), 17)
     with pytest.raises(ValueError, match=r"input 4 .* must have \(2, 2, 2, 1, 4\)"):
         op(*inputs)
+
+
+@pytest.mark.parametrize("scale_shapes", [((5,), (2, 3, 1)), ((1, 5), (3, 1)), ((), (3, 1)), ((3, 1), (2, 3, 1))])
+def test_either_scale_of_matmul_integer_to_float_may_be_per_row(scale_shapes, rng):
+    a = make_random_array(rng, (2, 3, 40), np.uint8)
+    b = make_weights(rng, (40, 5))
+    a_scale, b_scale = (make_scale(rng, shape) for shape in scale_shapes)
+    inputs = [a, b, a_scale, b_scale]
+    result = make_op(make_microsoft_node("MatMulIntegerToFloat", inputs), 17)(*inputs)
+    np.testing.assert_allclose(result, a.astype(np.int64) @ b * a_scale * b_scale, rtol=1e-6)
+
+
+HALF_ROW = np.float16([40000, 39936, 40064, 40128])
+HALF_ONES = np.ones(4, np.float16)
+HALF_TOKENS = np.tile(HALF_ROW, (2, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "outputs"),
+    [
+        ("SkipLayerNormalization", [HALF_TOKENS, HALF_TOKENS, HALF_ONES], ["y", "", "", "total"]),
+        ("SkipLayerNormalization", [HALF_TOKENS, HALF_TOKENS[0], HALF_ONES], ["y"]),
+        ("EmbedLayerNormalization", [np.int32([[0], [0]]), None, *HALF_TOKENS, None, HALF_ONES, 0 * HALF_ONES], ["y"]),
+    ],
+)
+def test_half_inputs_of_a_normalization_are_summed_in_float32(op_type, inputs, outputs):
+    model, feeds = make_model(make_microsoft_node(op_type, inputs, outputs), inputs)
+    row = HALF_ROW.astype(float)
+    expected = np.tile((row - row.mean()) / row.std(), (2, 1, 1)).astype(np.float16)
+    np.testing.assert_allclose(Evaluator(model).run(None, feeds)[0], expected, atol=1e-3, strict=True)

@@ -391,3 +391,15 @@ def test_bad_inputs_name_the_node_and_write_nothing(proto, inputs, error, cause)
         with pytest.raises(error, match=f"{proto.op_type} node 'layer': .*({cause})"):
             attempt(*inputs, out=out)
     assert_still_poisoned(out)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+@pytest.mark.parametrize("mask", [np.ones((3, 1), bool), np.zeros((3, 1), np.float32)])
+def test_a_short_attention_mask_broadcasts_in_version_23_and_is_padded_in_24(mask, softcap, rng):
+    query, key, value = make_random_array(rng, (3, 1, 2, 3, 4))
+    node = make_node("Attention", "qkvm", softcap=softcap)
+    unmasked = make_op(make_node("Attention", "qkv", softcap=softcap), 23)(query, key, value)
+    np.testing.assert_allclose(make_op(node, 23)(query, key, value, mask), unmasked, atol=1e-6)
+    np.testing.assert_allclose(make_op(node, 24)(query, key, value, mask), value[:, :, [0, 0, 0]], atol=1e-6)
+    with pytest.raises(ValueError, match="Attention node 'layer'"):
+        make_op(node, 23)(query, key, value, np.tile(mask, 2))

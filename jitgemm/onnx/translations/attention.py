@@ -177,7 +177,7 @@ class Attention(Translation):
         batch_size, _, length, _ = query.shape
         if mask is not None:
             mask = mask if mask.dtype == bool else mask.astype(query.dtype.type, copy=False)
-            if mask.shape[-1] < key_count:  # the missing keys are masked
+            if self.node.version >= 24 and mask.shape[-1] < key_count:  # the missing keys are masked
                 padding = [(0, 0)] * (mask.ndim - 1) + [(0, key_count - mask.shape[-1])]
                 mask = np.pad(mask, padding, constant_values=False if mask.dtype == bool else -np.inf)
         left, right = self._window

@@ -44,8 +44,21 @@ class DynamicQuantizeMatMul(Translation):
         return run_matmul
 
 
+def _split_scales(a_scale: np.ndarray, b_scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a scale per row and a scale per column whose product is `a_scale * b_scale`."""
+    if a_scale.shape[-1:] in ((), (1,)) and b_scale.shape[-2:-1] in ((), (1,)):
+        return a_scale, b_scale
+    row_scale = column_scale = _ONE
+    for scale in (a_scale, b_scale):
+        if scale.shape[-1:] in ((), (1,)):
+            row_scale = row_scale * scale
+        else:
+            column_scale = column_scale * scale
+    return np.asarray(row_scale), column_scale
+
+
 class MatMulIntegerToFloat(Translation):
-    """As in ONNX Runtime, both scales broadcast to the result, so a 1-D `a_scale` is per column of the result."""
+    """As in ONNX Runtime, both scales broadcast to the result, so either may be per row or per column."""
 
     bias_index = 6
     fuses_bias_and_activation = True
@@ -53,13 +66,11 @@ class MatMulIntegerToFloat(Translation):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         node, (_, fused_bias, activation) = self.node, self.epilogue
         is_half = operands[2].dtype.type is np.float16
-        has_column_a_scale = operands[2].ndim == 1
 
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
             a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias = x
             node.check_size(4, a_zero_point, 1)
-            if has_column_a_scale:
-                a_scale, b_scale = _ONE, np.multiply(a_scale, b_scale, dtype=np.float32)
+            a_scale, b_scale = _split_scales(a_scale, b_scale)
             result = qlinear_matmul_with_cache(
                 cache,
                 a,
