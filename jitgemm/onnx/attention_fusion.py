@@ -8,13 +8,14 @@ import numpy as np
 
 from jitgemm.api.attention import attention_with_cache
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.onnx.patterns import SCALED, Match, Replacement
+from jitgemm.onnx.patterns import SCALED, Match, Replacement, is_fusible_scale
 from jitgemm.onnx.program import SHAPE_EXPRESSION, Value
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
 _ATTENTION = ("MatMul", ("Softmax", "scores"), "value")
 _MERGE_HEADS_PERMUTATION = [0, 2, 1, 3]  # swaps the heads and the length
 _FIRST_SINGLE_AXIS_SOFTMAX_OPSET = 13  # before it, the default axis is 1
+_MAX_SCALE_COUNT = 4  # keeps the time to match a long chain of scales linear
 
 
 def _match_scales(match: Match, name: str, exponents: list[tuple[str, int]]) -> str:
@@ -28,19 +29,24 @@ def _match_scales(match: Match, name: str, exponents: list[tuple[str, int]]) -> 
         producer = match.producers.get(scale_name)
         return producer.op_name == SHAPE_EXPRESSION if producer else match.graph.get_scalar(scale_name) is not None
 
-    while match.is_exclusive(name) and (x := match.extend(name, SCALED, is_scale)):
+    while (
+        len(exponents) < _MAX_SCALE_COUNT and match.is_exclusive(name) and (x := match.extend(name, SCALED, is_scale))
+    ):
         exponents.append((x["factor"], 1) if "factor" in x else (x["divisor"], -1))
         name = x["x"]
     return name
 
 
 def _match_scores(match: Match, name: str, exponents: list[tuple[str, int]]) -> dict[str, str]:
-    """Match `scale * query @ key`, or else leave the match and `exponents` as they were."""
+    """Match `scale * (query @ key)`, or else leave the match and `exponents` as they were.
+
+    The scale of an operand is not matched: applied after the product, it would change the range of the sums.
+    """
     step_count = len(match.steps)
     x = match.extend(_match_scales(match, name, exponents), [(op, "query", "key") for op in ("MatMul", _FUSED_MATMUL)])
     if not x:
         del match.steps[step_count:], exponents[:]
-    return {role: _match_scales(match, operand, exponents) for role, operand in x.items()}
+    return x
 
 
 def fuse_attention(match: Match) -> Replacement | None:
@@ -77,7 +83,9 @@ def fuse_attention(match: Match) -> Replacement | None:
         ):
             raise ValueError("`attention` needs equal batch shapes and dtypes, nonzero scalar scales and the last axis")
         for factor, (_, exponent) in zip(scales, exponents, strict=True):
-            scale *= float(factor.item()) ** exponent
+            scale = scale * float(factor.item()) if exponent > 0 else scale / float(factor.item())
+        if not is_fusible_scale(scale):
+            raise ValueError(f"the combined scale {scale} is too large or too small to be applied once")
         out = merged = None
         if merges_heads:
             batch_size, head_count, length, _ = query.shape

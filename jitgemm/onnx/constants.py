@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,40 +13,58 @@ from jitgemm.operands.packed import Packed
 class ConstantStore:
     """Shared by all graphs and functions of a model.
 
-    An array is identified by its `id`, which unlike its name is the same in subgraphs and functions.
+    A constant is identified by a token, which unlike its name is the same in subgraphs and functions, and unlike its
+    `id` is the same when the constant is released and computed again. The store keeps only packed weights alive.
     """
 
     def __init__(self) -> None:
-        self.arrays: dict[int, np.ndarray] = {}  # the references keep the ids valid
+        self.arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # by id
+        self._tokens: dict[int, object] = {}  # by id; valid only for the ids in `arrays`
+        self._output_tokens: dict[Hashable, list[object]] = {}  # by the op and its inputs' tokens
+        self._folded: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()  # by token
         self._packed: dict[Hashable, Packed] = {}
-        self._folded: dict[Hashable, Sequence[object]] = {}
 
     def add_arrays(self, values: Iterable[object]) -> None:
         """Values that are not arrays are ignored."""
-        self.arrays.update({id(x): x for x in values if isinstance(x, np.ndarray)})
+        for value in values:
+            if isinstance(value, np.ndarray) and self.get_token(value) is None:
+                self._add_array(value, object())
+
+    def get_token(self, value: object) -> object:
+        """Return None if the value is not a constant."""
+        return self._tokens[id(value)] if id(value) in self.arrays else None
 
     def get_packed(self, packing_key: Hashable, pack: Callable[..., Packed], weights: Sequence[object]) -> Packed:
         """Return `pack(*weights)`, which is computed once for each `packing_key` and constant `weights`."""
-        key = packing_key, *map(id, weights)
+        key = packing_key, *map(self.get_token, weights)
         if key not in self._packed:
             self._packed.setdefault(key, pack(*weights))
         return self._packed[key]
 
     def get_folded(
-        self, op_key: Hashable, run: Callable[..., Sequence[object]], inputs: Sequence[object]
+        self, op_key: Hashable, run: Callable[..., Sequence[object]], inputs: Sequence[object], output_count: int
     ) -> Sequence[object]:
-        """Return `run(*inputs)`, which is computed once for each `op_key` and constant `inputs`, as new constants."""
-        key = op_key, *map(id, inputs)
-        if key not in self._folded:
-            outputs = [x if id(x) in self.arrays else make_read_only(x) for x in run(*inputs)]
-            self.add_arrays(self._folded.setdefault(key, outputs))
-        return self._folded[key]
+        """Return `run(*inputs)` as constants. They are reused for this `op_key` and `inputs` while they are alive."""
+        key = op_key, *map(self.get_token, inputs)
+        tokens = self._output_tokens.setdefault(key, [object() for _ in range(output_count)])
+        outputs: list[object] = [self._folded.get(token) for token in tokens]
+        if any(x is None for x in outputs):
+            outputs = [x if self.get_token(x) else make_read_only(x) for x in run(*inputs)]
+            for token, value in zip(tokens, outputs, strict=False):
+                if isinstance(value, np.ndarray) and self.get_token(value) is None:
+                    self._add_array(value, token)
+                    self._folded[token] = value
+        return outputs
+
+    def _add_array(self, array: np.ndarray, token: object) -> None:
+        self._tokens[id(array)] = token
+        self.arrays[id(array)] = array
 
 
 def make_read_only(value: object) -> object:
     """Return a read-only view of an array. A program copies such an output, so that callers cannot change it."""
     if not isinstance(value, np.ndarray):
         return value
-    view = value.view()
+    view = value.view(np.ndarray)
     view.flags.writeable = False
     return view

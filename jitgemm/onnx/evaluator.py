@@ -11,10 +11,10 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, defs
 from onnx.external_data_helper import ExternalDataInfo
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun, RuntimeContextError
+from onnx.reference.op_run import OpFunction, OpRun, RuntimeContextError
 from onnx.reference.ops import load_op
 
-from jitgemm.onnx.constants import ConstantStore
+from jitgemm.onnx.constants import ConstantStore, make_read_only
 from jitgemm.onnx.errors import NodeTypeError, add_node_context, file_error_context
 from jitgemm.onnx.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.models import load_model
@@ -64,8 +64,11 @@ class Evaluator(ReferenceEvaluator):
             if not (observes_every_node or self._has_linked_attribute):
                 program = self._get_program(self.output_names if output_names is None else output_names, feed_inputs)
                 if all(name in feed_inputs for name in program.input_names):  # else the reference reports the name
-                    return [_copy_if_read_only(x) for x in program.run(feed_inputs)]
-            return super().run(output_names, feed_inputs, attributes, intermediate, check_shape_annotations, _bindings)
+                    return _copy_if_read_only(program.run(feed_inputs))
+            results = super().run(
+                output_names, feed_inputs, attributes, intermediate, check_shape_annotations, _bindings
+            )
+            return results if intermediate else _copy_if_read_only(results)
         except TypeError as error:
             if isinstance(error.__cause__, NodeTypeError):  # raised in a subgraph or a function
                 raise error.__cause__ from None
@@ -85,6 +88,12 @@ class Evaluator(ReferenceEvaluator):
         self.opsets_ = {normalize_domain(domain): version for domain, version in self.opsets_.items()}
         super()._init()
         self._has_linked_attribute = self.has_linked_attribute
+        self.rt_inits_ = {name: make_read_only(x) for name, x in self.rt_inits_.items()}
+        for runner in self.rt_nodes_:
+            if runner.op_type == "Constant" or isinstance(runner, OpFunction):  # these may return an attribute
+                for value in vars(runner).values():
+                    if isinstance(value, np.ndarray):
+                        value.flags.writeable = False
 
     def _load_impl(self, node: NodeProto, input_types: Any = None) -> Callable[..., OpRun]:
         """Unlike `new_ops`, this reaches model-local functions, because they get an evaluator of the same class."""
@@ -142,10 +151,10 @@ class Evaluator(ReferenceEvaluator):
 
     def _get_program(self, output_names: Sequence[str], feeds: Mapping[str, Value]) -> Program:
         """Return the program for these outputs and for the values that are constant, given these feeds."""
-        arrays = self._store.arrays
-        constant_feeds = {name: feeds[name] for name in self._external_names if id(feeds.get(name)) in arrays}
+        get_token = self._store.get_token
+        constant_feeds = {name: feeds[name] for name in self._external_names if get_token(feeds.get(name))}
         overridden = frozenset(name for name in feeds if name in self.rt_inits_)
-        key = tuple(output_names), overridden, tuple(constant_feeds), *map(id, constant_feeds.values())
+        key = tuple(output_names), overridden, tuple(constant_feeds), *map(get_token, constant_feeds.values())
         program = self._programs.get(key)
         if program is None:
             constants = {name: x for name, x in self.rt_inits_.items() if name not in overridden} | constant_feeds
@@ -173,4 +182,7 @@ def _find_captured_names(node: NodeProto) -> set[str]:
 
 
 def _copy_if_read_only(value: Value) -> Value:
+    """Every array that an evaluator retains is read-only, and so are its views."""
+    if isinstance(value, list):
+        return [_copy_if_read_only(x) for x in value]
     return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value

@@ -14,7 +14,7 @@ from jitgemm.onnx.attention_fusion import fuse_attention
 from jitgemm.onnx.extra_ops import DEFAULT_EPSILON, apply_activation
 from jitgemm.onnx.node import Node, get_attributes
 from jitgemm.onnx.op import Op
-from jitgemm.onnx.patterns import SCALED, Graph, Match, Pattern, Replacement
+from jitgemm.onnx.patterns import SCALED, Graph, Match, Pattern, Replacement, is_fusible_scale
 from jitgemm.onnx.program import StepFunction, Value
 from jitgemm.onnx.row_ops import LayerNormalizer, quantize_dynamically
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN, is_product
@@ -58,9 +58,13 @@ def _is_float(array: np.ndarray) -> bool:
     return array.dtype.kind in "fV" and array.itemsize > 1 and get_accumulator_dtype(array.dtype).kind == "f"
 
 
-def make_product_function(node: NodeProto, graph: Graph, epilogue: Epilogue = NO_EPILOGUE) -> StepFunction:
-    """Return the function of a product's step. Its op is built, and its weights packed, by the first call."""
-    get_op = cache(lambda: Op(node, graph.opset, graph.constants, store=graph.store, epilogue=epilogue))
+def bind_product(
+    node: NodeProto, graph: Graph, epilogue: Epilogue = NO_EPILOGUE
+) -> tuple[StepFunction, tuple[str, ...]]:
+    """Return the function and the inputs of a product's step. Packed weights are omitted, so that they are released."""
+    op = Op(node, graph.opset, graph.constants, store=graph.store, epilogue=epilogue)
+    b_index = translate_node(Node(node, graph.opset)).b_index
+    input_names = tuple("" if i == b_index and name in graph.constants else name for i, name in enumerate(node.input))
     variable_indices = [index for index, name in enumerate(node.input) if name not in graph.constants]
     input_count = len(node.input)
 
@@ -68,10 +72,10 @@ def make_product_function(node: NodeProto, graph: Graph, epilogue: Epilogue = NO
         operands = [None] * input_count  # None selects the op's constant
         for index in variable_indices:
             operands[index] = inputs[index]
-        result = get_op()(*operands)
+        result = op(*operands)
         return result if isinstance(result, tuple) else (result,)
 
-    return run_product
+    return run_product, input_names
 
 
 def fuse_dynamic_quantization(match: Match) -> Replacement | None:
@@ -96,7 +100,7 @@ def fuse_dynamic_quantization(match: Match) -> Replacement | None:
         return None
     inputs = [x.get(key, "") for key in ("a", "b", "a_scale", "b_scale", "a_zero_point", "b_zero_point")]
     node = helper.make_node("MatMulIntegerToFloat", inputs, [match.root_name], domain=MICROSOFT_DOMAIN)
-    return Replacement(make_product_function(node, match.graph), inputs, node)
+    return Replacement(*bind_product(node, match.graph), node)
 
 
 def _match_activation(match: Match) -> tuple[Activation | None, dict[str, str]]:
@@ -111,31 +115,31 @@ def _match_activation(match: Match) -> tuple[Activation | None, dict[str, str]]:
     return None, {"x": match.root_name}
 
 
-def _match_constant_scales(match: Match, name: str) -> tuple[str, float]:
-    """Match any number of multiplications and divisions by float constants. Return their input and total factor."""
+def _match_constant_scale(match: Match, name: str) -> tuple[str, float]:
+    """Match an optional multiplication or division by a float constant. Return its input and its factor."""
 
     def is_scale(x: dict[str, str]) -> bool:
         scalar = match.graph.get_scalar(x.get("factor") or x["divisor"])
-        return scalar is not None and _is_float(scalar) and 1e-6 < abs(scalar.item()) < 1e6  # no overflow in alpha
+        return scalar is not None and _is_float(scalar) and is_fusible_scale(scalar.item())
 
-    alpha = 1.0
-    activations = list(_ACTIVATION_PATTERNS.values())  # GELU ends in a factor 0.5, which must stay with it
-    while match.is_exclusive(name) and not match.has_pattern(name, activations):
-        if not (x := match.extend(name, SCALED, is_scale)):
-            break
-        value = float(match.graph.constants[x.get("factor") or x["divisor"]].item())
-        name, alpha = x["x"], alpha * value if "factor" in x else alpha / value
-    return name, alpha
+    x = match.extend(name, SCALED, is_scale)
+    if not x:
+        return name, 1.0
+    value = float(match.graph.constants[x.get("factor") or x["divisor"]].item())
+    return x["x"], value if "factor" in x else 1 / value
 
 
 def fuse_epilogue(match: Match) -> Replacement | None:
-    """`activation(scale * product(scale * a, scale * b) + bias)` becomes one product. Each part is optional."""
+    """`activation(scale * product + bias)` becomes one product. Each part is optional.
+
+    The scale of an operand is not fused: applied after the product, it would change the range of the sums.
+    """
     graph = match.graph
     activation, x = _match_activation(match)
     if "bias" not in x:
         x = match.extend(x["x"], ("Add", "x", "bias"), lambda y: y["bias"] in graph.constants) or x
     bias = graph.constants.get(x.get("bias", ""))
-    name, alpha = _match_constant_scales(match, x["x"])
+    name, alpha = _match_constant_scale(match, x["x"])
     product = match.producers.get(name)
     if product is None or product.node is None or not is_product(product.node) or ("bias" in x and bias is None):
         return None
@@ -145,15 +149,9 @@ def fuse_epilogue(match: Match) -> Replacement | None:
     if name != x["x"] and not translation.fuses_alpha:
         return None
     match.steps.append(product)
-    node = NodeProto()
-    node.CopyFrom(product.node)
-    if translation.fuses_alpha:
-        for index in range(2):
-            node.input[index], factor = _match_constant_scales(match, node.input[index])
-            alpha *= factor
     if len(match.steps) == 1:
         return None
-    run_product = make_product_function(node, graph, Epilogue(alpha, bias, activation))
+    run_product, input_names = bind_product(product.node, graph, Epilogue(alpha, bias, activation))
     type_index = translation.get_output_type_index(0) or 0
 
     def run_fused(*inputs: Value) -> Sequence[Value]:
@@ -161,7 +159,7 @@ def fuse_epilogue(match: Match) -> Replacement | None:
             raise ValueError("a fused product needs a matrix A, and a bias of the result's dtype")
         return run_product(*inputs)
 
-    return Replacement(run_fused, list(node.input))
+    return Replacement(run_fused, input_names)
 
 
 def fuse_activation(match: Match) -> Replacement | None:
@@ -211,8 +209,9 @@ def fuse_layer_normalization(match: Match) -> Replacement | None:
         return None
     if "skip" not in x and match.is_exclusive(x["x"]):
         x = x | match.extend(x["x"], ("Add", "x", "skip"))
+    scale = constants[x["scale"]]
     bias, input_bias = (constants.get(x.get(key, "")) for key in ("bias", "input_bias"))
-    get_normalizer = cache(lambda: LayerNormalizer(constants[x["scale"]], bias, epsilon, input_bias))
+    get_normalizer = cache(lambda: LayerNormalizer(scale, bias, epsilon, input_bias))
     positive_axes = set(axes) - {-1}
 
     def run_normalization(*inputs: np.ndarray) -> Sequence[Value]:

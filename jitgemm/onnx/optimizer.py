@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from onnx import defs
 
 from jitgemm.onnx.constants import make_read_only
-from jitgemm.onnx.fusion import RULES, make_product_function
+from jitgemm.onnx.fusion import RULES, bind_product
 from jitgemm.onnx.patterns import Graph, apply_rule
 from jitgemm.onnx.program import SHAPE_EXPRESSION, Program, Step, Value, remove_dead_steps
 from jitgemm.onnx.schemas import is_product
@@ -34,6 +36,7 @@ def _is_pure(step: Step) -> bool:
 
 def _fold_constants(graph: Graph) -> Graph:
     constants, steps = dict(graph.constants), []
+    read_counts = Counter(chain(graph.output_names, *(step.inputs for step in graph.steps)))
     for step in graph.steps:
         if step.node is not None and all(name in constants for name in step.inputs if name) and _is_pure(step):
             inputs = [constants.get(name) for name in step.inputs]
@@ -42,9 +45,15 @@ def _fold_constants(graph: Graph) -> Graph:
             if inputs:
                 attributes = tuple(x.SerializeToString() for x in step.node.attribute)
                 op_key = step.op_name, graph.opset, attributes, len(step.outputs)
-            outputs = inputs if step.op_name == "Identity" else graph.store.get_folded(op_key, step.run, inputs)
+            outputs: Sequence[Value] = inputs
+            if step.op_name != "Identity":
+                outputs = graph.store.get_folded(op_key, step.run, inputs, len(step.outputs))
             if all(isinstance(x, np.ndarray) for x in outputs):
-                constants.update((name, x) for name, x in zip(step.outputs, outputs, strict=False) if name)  # type: ignore[misc]
+                constants.update((name, x) for name, x in zip(step.outputs, outputs, strict=False) if name)
+                for name in step.inputs:
+                    read_counts[name] -= 1
+                    if not read_counts[name]:  # releasing it now lowers the peak memory use
+                        constants.pop(name, None)
                 continue
         steps.append(step)
     return graph._replace(steps=steps, constants=constants)
@@ -53,7 +62,8 @@ def _fold_constants(graph: Graph) -> Graph:
 def _bind_product(step: Step, graph: Graph) -> Step:
     if step.node is None or not is_product(step.node):
         return step
-    return replace(step, run=make_product_function(step.node, graph))
+    run_product, input_names = bind_product(step.node, graph)
+    return replace(step, run=run_product, inputs=input_names)
 
 
 def _cache_shape_expressions(graph: Graph) -> Graph:

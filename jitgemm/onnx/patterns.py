@@ -26,6 +26,11 @@ SCALED: Pattern = [("Mul", "x", "factor"), ("Div", "x", "divisor")]
 _COMMUTATIVE_OPS = ("Add", "Mul")
 
 
+def is_fusible_scale(scale: float) -> bool:
+    """Return whether the scale and its reciprocal are far from the limits of float32, in which a kernel applies it."""
+    return 1e-6 < abs(scale) < 1e6
+
+
 class Graph(NamedTuple):
     steps: Sequence[Step]
     output_names: Sequence[str]
@@ -77,8 +82,11 @@ class Match:
                 yield from self._find_matches(name, alternative, variables)
         elif isinstance(pattern, tuple):
             step = self.producers.get(name)
-            if step and step.op_name == pattern[0] and step.outputs[0] == name and len(step.inputs) == len(pattern) - 1:
-                for inputs in (step.inputs, step.inputs[::-1]) if step.op_name in _COMMUTATIVE_OPS else (step.inputs,):
+            if step is None or step.node is None or step.op_name != pattern[0] or step.outputs[0] != name:
+                return
+            names = step.node.input[:]  # `step.inputs` omits packed weights
+            if len(names) == len(pattern) - 1:
+                for inputs in (names, names[::-1]) if step.op_name in _COMMUTATIVE_OPS else (names,):
                     for found, steps in self._find_all_matches(inputs, pattern[1:], variables):
                         yield found, [step, *steps]
         elif (scalar := self.graph.get_scalar(name)) is not None:
@@ -138,7 +146,8 @@ def apply_rule(graph: Graph, rule: Rule) -> Graph:
 def _make_guarded_step(replacement: Replacement, originals: list[Step], constants: Mapping[str, np.ndarray]) -> Step:
     run_replacement, input_names, node = replacement
     outputs = originals[-1].outputs
-    get_fallback = cache(lambda: Program(originals, constants, outputs))
+    used_constants = {name: constants[name] for step in originals for name in step.inputs if name in constants}
+    get_fallback = cache(lambda: Program(originals, used_constants, outputs))
 
     def run_guarded(*inputs: Value) -> Sequence[Value]:
         try:

@@ -60,14 +60,14 @@ class ProductRunner(_Runner):
 
     def _run(self, /, *inputs: Value, **call_attributes: Any) -> Outputs:
         store = self._get_store()
-        constant_ids = tuple([id(x) if id(x) in store.arrays else None for x in inputs])
-        key = constant_ids, tuple([repr(call_attributes.get(name)) for name in self._link_types])
+        tokens = tuple(map(store.get_token, inputs))
+        key = tokens, tuple([repr(call_attributes.get(name)) for name in self._link_types])
         op = self._ops.get(key)
         if op is None:
             node = self._resolve_node(call_attributes)
-            constants = {name: x for name, x, known in zip(node.input, inputs, constant_ids, strict=True) if known}
+            constants = {name: x for name, x, known in zip(node.input, inputs, tokens, strict=True) if known}
             op = self._ops[key] = Op(node, self._opset, constants, store=store)
-        result = op(*[None if known else x for x, known in zip(inputs, constant_ids, strict=True)])
+        result = op(*[None if known else x for x, known in zip(inputs, tokens, strict=True)])
         return result if isinstance(result, tuple) else (result,)
 
 

@@ -1,5 +1,6 @@
 """Constant folding and fusion give the results of the original graph, in fewer steps."""
 
+import gc
 import io
 import tracemalloc
 
@@ -10,7 +11,7 @@ from onnx.reference.op_run import OpRun
 
 from jitgemm.onnx import Evaluator, patterns
 from jitgemm.onnx.program import Program
-from tests.onnx.graphs import parse_model
+from tests.onnx.graphs import format_function, parse_model
 from tests.support.operands import make_random_array
 from tests.support.reference import assert_bitwise_equal
 
@@ -71,11 +72,10 @@ def run_and_count_steps(model, feeds, output_names=None, tolerance=1e-5):
         (f'{PRODUCT}  y = Gelu<approximate = "tanh">(h)', 20, 1),
         (f"{PRODUCT}  s = Sigmoid(h)  y = Mul(s, h)", 17, 1),
         ("p = MatMul(x, x)  s = Softmax(p)  y = MatMul(s, x)", 17, 1),
-        (f"{SCORES}  s = Softmax<axis = 3>(m)  o = MatMul(s, x)  y = Transpose<perm = [0, 2, 1, 3]>(o)", 11, 2),
-        (f"{SCORES}  s = Softmax(m)  o = MatMul(s, x)  y = Transpose(o)", 17, 3),
+        (f"{SCORES}  s = Softmax<axis = 3>(m)  o = MatMul(s, x)  y = Transpose<perm = [0, 2, 1, 3]>(o)", 11, 3),
+        (f"{SCORES}  s = Softmax(m)  o = MatMul(s, x)  y = Transpose(o)", 17, 4),
         (f"h = Neg(x)  {ERF}  g = Mul(h, f)  y = Mul(g, half)", 17, 2),
-        ("s = Mul(x, half)  t = Transpose(w)  p = MatMul(s, t)  d = Div(p, root2)  y = Add(d, bias)", 17, 1),
-        ("t = Transpose<perm = [0, 1, 3, 2]>(x)  s = Div(t, two)  y = MatMul(x, s)", 17, 2),
+        ("s = Mul(x, half)  t = Transpose(w)  p = MatMul(s, t)  d = Div(p, root2)  y = Add(d, bias)", 17, 2),
         ("r = Flatten<axis = 3>(x)  p = Gemm<beta = 3.0, transB = 1>(r, w)  h = Add(p, bias)  y = Relu(h)", 17, 2),
         ("r = Flatten<axis = 3>(x)  p = Gemm<beta = 3.0>(r, w, gain)  y = Relu(p)", 17, 2),
         (f"{QUANTIZED}  {ERF}  g = Mul(h, f)  y = Mul(g, half)", 17, 2),
@@ -146,7 +146,9 @@ def test_a_graph_from_pytorchs_exporter_is_fused(fallbacks):
     (result,) = evaluator.run(None, {name: x.numpy() for name, x in inputs.items()})
     np.testing.assert_allclose(result, block(**inputs).detach().numpy(), atol=1e-5)
     (program,) = evaluator._programs.values()
-    assert not {step.op_name for step in program.steps} & {"MatMul", "Softmax", "Mul", "Erf", "Tanh", "Sigmoid"}
+    op_names = [step.op_name for step in program.steps]
+    assert not {"MatMul", "Softmax", "Erf", "Tanh", "Sigmoid"}.intersection(op_names)
+    assert op_names.count("Mul") == 2  # the scales of the query and the key
     assert not fallbacks
 
 
@@ -214,3 +216,89 @@ def test_the_cache_of_a_shape_expression_is_bounded():
     retained_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert retained_bytes < 8 << 20  # half of the 40 values
+
+
+@pytest.mark.parametrize("verbose", [0, 1], ids=["optimized", "node by node"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Identity(w)",
+        "s = Shape(x)  y = Reshape(w, s)",
+        "y = Constant<value = float[2] {1, 2}>()",
+        "y = Constant<value_floats = [1.0, 2.0]>()",
+        "y = SequenceConstruct(w)",
+        "y = local.Attribute<value = float[2] {1, 2}>()",
+        "y = If(yes) <then_branch = t () => (float[2] w) {}, else_branch = e () => (float[2] x) {}>",
+    ],
+)
+def test_no_output_aliases_a_constant(body, verbose):
+    function = format_function("Attribute <value> () => (y) { y = Constant<value: tensor = @value>() }")
+    model = parse_model(f"g (float[2] x) => (float[2] y) <float[2] w = {{1, 2}}> {{ {body} }} {function}", yes=True)
+    evaluator = Evaluator(model, verbose=verbose)
+    for _ in range(2):
+        (y,) = evaluator.run(None, {"x": np.zeros(2, np.float32)})
+        array = y[0] if isinstance(y, list) else y
+        assert array.tolist() == [1, 2]
+        array[...] = 0
+
+
+def make_scale_chain(count):
+    """Return nodes that multiply `v0` by `scale` `count` times."""
+    return "  ".join(f"v{index + 1} = Mul(v{index}, scale)" for index in range(count))
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "w", "scale", "expected"),
+    [
+        ("s = Mul(x, scale)  y = MatMul(s, w)", 1e36, 1e3, 1e-5, 2e34),
+        ("s = Div(x, scale)  y = MatMul(w, s)", 1e36, 1e3, 1e5, 2e34),
+        ("s = Mul(x, scale)  y = MatMul(s, s)", 1e-23, 1, 1e5, 2e-36),
+        (f"v0 = MatMul(x, w)  {make_scale_chain(8)}  y = Relu(v8)", 1e-30, 1, 1e5, 2e10),
+        ("p = com.microsoft.FusedMatMul<alpha = 1e35>(x, w)  y = Mul(p, scale)", 1e-30, 1, 1e5, 2e10),
+        ("q = Mul(x, scale)  p = MatMul(q, w)  s = Softmax(p)  y = MatMul(s, w)", 1e36, 1e3, 1e-5, 1e3),
+        (f"v0 = MatMul(x, w)  {make_scale_chain(2)}  s = Softmax(v2)  y = MatMul(s, w)", 1e-30, 1, 1e20, 1),
+    ],
+)
+def test_fusion_keeps_the_range_of_scaled_values(body, x, w, scale, expected):
+    shape = (1, 2, 2)
+    text = f"g (float[] x) => (float[] y) {{ {body} }}"
+    evaluator = Evaluator(parse_model(text, w=np.full(shape, w, np.float32), scale=np.float32(scale)))
+    (y,) = evaluator.run(None, {"x": np.full(shape, x, np.float32)})
+    np.testing.assert_allclose(y, np.full(shape, expected), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("x", "gain"), [(1e37, 1e-10), (1e-30, 1e36)])
+def test_fused_quantization_keeps_the_range_of_its_scales(x, gain):
+    text = f"g (float[] x) => (float[] y) {{ {QUANTIZED}  y = Relu(h) }}"
+    floats = {"gain": np.float32([gain]), "bias": np.float32([0])}
+    model = parse_model(text, codes=np.int8([[100], [100]]), zeros=np.int8([0]), **floats)
+    (y,) = Evaluator(model).run(None, {"x": np.float32([[x, x]])})
+    np.testing.assert_allclose(y, [[200 * x * gain]], rtol=1e-5)
+
+
+def test_matching_a_chain_of_scales_is_linear(monkeypatch):
+    calls = []
+    extend = patterns.Match.extend
+    monkeypatch.setattr(patterns.Match, "extend", lambda *args: calls.append(None) or extend(*args))
+    text = f"g (float[] v0) => (float[] v400) {{ {make_scale_chain(400)} }}"
+    (y,) = Evaluator(parse_model(text, scale=np.float32(-1))).run(None, {"v0": np.float32([3])})
+    assert y.tolist() == [3]
+    assert len(calls) < 20 * 400
+
+
+@pytest.mark.parametrize("tail", ["y = Identity(p)", "h = Relu(p)  y = LayerNormalization(h, gain)"])
+def test_only_the_packed_copy_of_a_folded_weight_is_retained(tail):
+    text = f"g (float[] x) => (float[] y) {{ c = Cast<to = 1>(codes)  w = Mul(c, gain)  p = MatMul(x, w)  {tail} }}"
+    codes = np.ones((1024, 1024), np.int8)
+    model = parse_model(text, codes=codes, gain=np.full(1024, 0.5, np.float32))
+    feeds = {"x": np.ones((1, 1024), np.float32)}
+    Evaluator(model).run(None, feeds)  # loads the kernels before the measurement
+    evaluator = Evaluator(model)
+    tracemalloc.start()
+    evaluator.run(None, feeds)
+    (p,) = evaluator.run(["p"], feeds)
+    gc.collect()
+    retained_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(p, 512)
+    assert retained_bytes < 1.5 * 4 * codes.size

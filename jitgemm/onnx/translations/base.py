@@ -39,7 +39,7 @@ class Translation(ABC):
     encoded_weight_indices: ClassVar[tuple[int, ...]] = ()
     shape_indices: tuple[int, ...] = (0, 1)  # the inputs whose shapes `infer_cost` needs
     bias_index: ClassVar[int | None] = None  # the optional input that is added to the product
-    fuses_alpha: ClassVar[bool] = False
+    fuses_alpha = False
     fuses_bias_and_activation = False
 
     def __init__(self, node: Node, epilogue: Epilogue) -> None:

@@ -58,6 +58,7 @@ class FusedMatMul(MatMul):
         super().__init__(node, epilogue)
         self._transposes_batch = bool(node.attributes["transBatchA"]), bool(node.attributes["transBatchB"])
         self.b_index = None if any(self._transposes_batch) else 1
+        self.fuses_alpha = node.attributes["alpha"] == 1  # the product of two scales may overflow
 
     def _get_permutations(self, a_shape: Shape, b_shape: Shape) -> list[list[int]]:
         rank = len(a_shape)
