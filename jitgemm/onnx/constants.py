@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -61,7 +62,7 @@ class ConstantStore:
         self.arrays[id(array)] = array
 
 
-def make_read_only(value: object) -> object:
+def make_read_only(value: Any) -> Any:
     """Return a read-only view of an array. A program copies such an output, so that callers cannot change it."""
     if not isinstance(value, np.ndarray):
         return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,17 +15,36 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpFunction, OpRun, RuntimeContextError
 from onnx.reference.ops import load_op
 
+from jitgemm.onnx.adapters import CORRECTED_OPS, find_adapter
 from jitgemm.onnx.constants import ConstantStore, make_read_only
-from jitgemm.onnx.errors import NodeTypeError, add_node_context, file_error_context
+from jitgemm.onnx.errors import (
+    UnsupportedError,
+    add_node_context,
+    collect_unsupported_nodes,
+    file_error_context,
+    wrap_node_errors,
+)
 from jitgemm.onnx.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.models import load_model
 from jitgemm.onnx.optimizer import build_program
 from jitgemm.onnx.patterns import Graph
 from jitgemm.onnx.program import Program, Step, Value, find_free_names
-from jitgemm.onnx.runners import ExtraOpRunner, ProductRunner
+from jitgemm.onnx.runners import AdapterRunner, ExtraOpRunner, ProductRunner, UnsupportedRunner
 from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
 
 _MAX_PROGRAM_COUNT = 128
+_FIRST_NUMPY_BROADCAST_OPSET = 7
+
+
+def _get_function_key(domain: str, name: str, overload: str) -> tuple[str, str]:
+    return normalize_domain(domain), f"{name}:{overload}" if overload else name
+
+
+class _FunctionTable(dict[tuple[str, str], ReferenceEvaluator]):
+    """Adds a function's overload to the key under which the reference evaluator stores it."""
+
+    def __setitem__(self, key: tuple[str, str], evaluator: ReferenceEvaluator) -> None:
+        super().__setitem__(_get_function_key(*key, evaluator.proto_.overload), evaluator)
 
 
 class Evaluator(ReferenceEvaluator):
@@ -36,17 +56,25 @@ class Evaluator(ReferenceEvaluator):
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         self._store = ConstantStore()
         self._programs: dict[Hashable, Program] = {}
+        error_context: AbstractContextManager[None] = nullcontext()
         if isinstance(model, str | os.PathLike):
-            model, path = load_model(model), os.fspath(model)
-            with file_error_context(path):
-                super().__init__(model, *args, **kwargs)
-        else:
+            error_context = file_error_context(os.fspath(model))
+            model = load_model(model)
+        with error_context, collect_unsupported_nodes():
             super().__init__(model, *args, **kwargs)
         self._store.add_arrays(self.rt_inits_.values())
         self._store.add_arrays(getattr(x, "value", None) for x in self.rt_nodes_ if x.op_type == "Constant")
         for evaluator in self._find_nested_evaluators():
             self._store.add_arrays(list(evaluator._store.arrays.values()))
             evaluator._store = self._store
+
+    @property
+    def functions_(self) -> dict[tuple[str, str], ReferenceEvaluator]:
+        return self._functions
+
+    @functions_.setter
+    def functions_(self, functions: Mapping[tuple[str, str], ReferenceEvaluator]) -> None:
+        self._functions = _FunctionTable(functions)
 
     def run(
         self,
@@ -60,19 +88,12 @@ class Evaluator(ReferenceEvaluator):
         """As `ReferenceEvaluator.run`."""
         checks_shapes = self.check_shape_annotations_ if check_shape_annotations is None else check_shape_annotations
         observes_every_node = intermediate or self.verbose or checks_shapes or _bindings is not None
-        try:
-            if not (observes_every_node or self._has_linked_attribute):
-                program = self._get_program(self.output_names if output_names is None else output_names, feed_inputs)
-                if all(name in feed_inputs for name in program.input_names):  # else the reference reports the name
-                    return _copy_if_read_only(program.run(feed_inputs))
-            results = super().run(
-                output_names, feed_inputs, attributes, intermediate, check_shape_annotations, _bindings
-            )
-            return results if intermediate else _copy_if_read_only(results)
-        except TypeError as error:
-            if isinstance(error.__cause__, NodeTypeError):  # raised in a subgraph or a function
-                raise error.__cause__ from None
-            raise
+        if not (observes_every_node or self._has_linked_attribute):
+            program = self._get_program(self.output_names if output_names is None else output_names, feed_inputs)
+            if all(name in feed_inputs for name in program.input_names):  # else the reference reports the name
+                return _copy_if_read_only(program.run(feed_inputs))
+        results = super().run(output_names, feed_inputs, attributes, intermediate, check_shape_annotations, _bindings)
+        return results if intermediate else _copy_if_read_only(results)
 
     def retrieve_external_data(self, initializer: TensorProto) -> np.ndarray:
         if self.container_ is None:
@@ -90,6 +111,7 @@ class Evaluator(ReferenceEvaluator):
         self._has_linked_attribute = self.has_linked_attribute
         self.rt_inits_ = {name: make_read_only(x) for name, x in self.rt_inits_.items()}
         for runner in self.rt_nodes_:
+            runner.run = wrap_node_errors(runner.onnx_node, runner.run)
             if runner.op_type == "Constant" or isinstance(runner, OpFunction):  # these may return an attribute
                 for value in vars(runner).values():
                     if isinstance(value, np.ndarray):
@@ -97,25 +119,44 @@ class Evaluator(ReferenceEvaluator):
 
     def _load_impl(self, node: NodeProto, input_types: Any = None) -> Callable[..., OpRun]:
         """Unlike `new_ops`, this reaches model-local functions, because they get an evaluator of the same class."""
+        try:
+            return partial(_create_runner, self._find_runner_type(node, input_types))
+        except RuntimeContextError:  # the reference evaluator's signal to call again with input types
+            raise
+        except RuntimeError as error:
+            return partial(_report_unsupported_node, add_node_context(node, UnsupportedError(error)))
+
+    def _find_runner_type(self, node: NodeProto, input_types: Any) -> Callable[..., OpRun]:
         domain, op_type = key = get_op_key(node)
-        if domain in self.opsets and key not in self.new_ops_ and key not in self.functions_:
+        if domain not in self.opsets:
+            raise UnsupportedError(f"the domain {domain!r} has no opset import")
+        opset = self.opsets[domain]
+        if key not in self.new_ops_:
             defaults = {x.name: x for x in getattr(self.proto_, "attribute_proto", ())}
+            if function := self.functions_.get(_get_function_key(*key, node.overload)):
+                return partial(OpFunction, impl=function)
             if is_product(node):
                 opset = self.opsets.get("", 0)
                 return partial(ProductRunner, opset=opset, get_store=lambda: self._store, defaults=defaults)
             if key in EXTRA_OPS:
                 return partial(ExtraOpRunner, defaults=defaults)
             if key in FIRST_REFERENCE_OPSETS:
-                return load_op(domain, op_type, max(self.opsets[domain], FIRST_REFERENCE_OPSETS[key]))
+                return load_op(domain, op_type, max(opset, FIRST_REFERENCE_OPSETS[key]))
+            if key in CORRECTED_OPS:
+                return CORRECTED_OPS[key]
+            if key in self.functions_:
+                raise UnsupportedError(f"the function has no overload {node.overload!r}")
+            if (adapter := find_adapter(node, opset)) and defs.has(op_type, opset):
+                return partial(AdapterRunner, defaults=defaults, opset=opset, adapter=adapter)
         if domain != node.domain:
             node = NodeProto.FromString(node.SerializeToString())
             node.domain = domain
         try:
             return super()._load_impl(node, input_types)
-        except RuntimeContextError:  # the reference evaluator's signal to call again with input types
+        except RuntimeContextError:
             raise
-        except RuntimeError as error:
-            raise add_node_context(node, NotImplementedError(str(error).splitlines()[0])) from None
+        except (RuntimeError, ValueError):
+            raise UnsupportedError(f"{get_op_name(node)} has no implementation at opset {opset}") from None
 
     def _find_nested_evaluators(self) -> Iterator[Evaluator]:
         """Yield the evaluators of all subgraphs and functions that this one runs."""
@@ -145,7 +186,9 @@ class Evaluator(ReferenceEvaluator):
 
             return Step(run_with_context, inputs + captured, outputs)
         key = get_op_key(node)
-        if key in self.new_ops_ or key in self.functions_ or runner.has_subgraph:
+        is_custom = key in self.new_ops_ or _get_function_key(*key, node.overload) in self.functions_
+        has_old_broadcast = self.opsets.get("", 0) < _FIRST_NUMPY_BROADCAST_OPSET and hasattr(runner, "axis")
+        if is_custom or has_old_broadcast or runner.has_subgraph:
             return Step(runner.run, inputs, outputs)
         return Step(runner.run, inputs, outputs, node, get_op_name(node))
 
@@ -165,6 +208,19 @@ class Evaluator(ReferenceEvaluator):
                 self._programs.clear()
             self._programs[key] = program
         return program
+
+
+def _create_runner(runner_type: Callable[..., OpRun], node: NodeProto, run_params: dict[str, Any]) -> OpRun:
+    try:
+        return wrap_node_errors(node, runner_type)(node, run_params)
+    except RuntimeError as error:
+        return _report_unsupported_node(error, node, run_params)
+
+
+def _report_unsupported_node(error: Exception, node: NodeProto, run_params: dict[str, Any]) -> OpRun:
+    with collect_unsupported_nodes() as errors:
+        errors.append(error)
+    return UnsupportedRunner(node, run_params, {})
 
 
 def _find_captured_names(node: NodeProto) -> set[str]:

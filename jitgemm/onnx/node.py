@@ -18,6 +18,11 @@ def get_attributes(proto: NodeProto) -> dict[str, Any]:
     return {x.name: helper.get_attribute_value(x) for x in proto.attribute}
 
 
+def get_default_attributes(schema: defs.OpSchema) -> dict[str, Any]:
+    defaults = [x.default_value for x in schema.attributes.values() if x.default_value.type]
+    return {x.name: helper.get_attribute_value(x) for x in defaults}
+
+
 def resolve_attributes(proto: NodeProto, call_attributes: Mapping[str, AttributeProto]) -> NodeProto:
     """Replace the attribute references of a node in a function body. Those that the call omits are dropped."""
     if not any(attribute.ref_attr_name for attribute in proto.attribute):
@@ -37,8 +42,7 @@ class Node:
         self.schema = get_schema(proto, opset)
         validate_node(proto, self.schema)
         self.op_type, self.version = proto.op_type, self.schema.since_version
-        defaults = [x.default_value for x in self.schema.attributes.values() if x.default_value.type]
-        self.attributes = {x.name: helper.get_attribute_value(x) for x in defaults} | get_attributes(proto)
+        self.attributes = get_default_attributes(self.schema) | get_attributes(proto)
         self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
         formal = list(self.schema.inputs)
         self.parameters = formal + formal[-1:] * (len(self.inputs) - len(formal))  # the last one may be variadic

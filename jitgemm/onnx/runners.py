@@ -1,6 +1,6 @@
 """jitgemm's ops behind the reference evaluator's interface for one node.
 
-Both classes override `run`, because the inherited method replaces the message of every TypeError.
+The classes override `run`, because the inherited method replaces the message of every TypeError.
 """
 
 from __future__ import annotations
@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, NodeProto, defs, helper
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
+from jitgemm.onnx.adapters import Adapter
 from jitgemm.onnx.constants import ConstantStore
-from jitgemm.onnx.errors import node_error_context
 from jitgemm.onnx.extra_ops import EXTRA_OPS, Outputs
-from jitgemm.onnx.node import get_attributes, resolve_attributes
+from jitgemm.onnx.node import get_attributes, get_default_attributes, resolve_attributes
 from jitgemm.onnx.op import Op
 from jitgemm.onnx.program import Value
 from jitgemm.onnx.schemas import get_op_key
@@ -74,10 +75,43 @@ class ProductRunner(_Runner):
 class ExtraOpRunner(_Runner):
     def __init__(self, node: NodeProto, run_params: dict[str, Any], defaults: Mapping[str, AttributeProto]) -> None:
         self._op = EXTRA_OPS[get_op_key(node)]
-        with node_error_context(node):
-            self._op.check_node(node)
+        self._op.check_node(node)
         super().__init__(node, run_params, defaults)
 
     def _run(self, /, *inputs: Value, **call_attributes: Any) -> Outputs:
-        with node_error_context(self.onnx_node):
-            return self._op.run(*inputs, **get_attributes(self._resolve_node(call_attributes)))
+        return self._op.run(*inputs, **get_attributes(self._resolve_node(call_attributes)))
+
+
+class AdapterRunner(_Runner):
+    def __init__(
+        self,
+        node: NodeProto,
+        run_params: dict[str, Any],
+        defaults: Mapping[str, AttributeProto],
+        opset: int,
+        adapter: Adapter,
+    ) -> None:
+        super().__init__(node, run_params, defaults)
+        self._adapter = adapter
+        self._schema_defaults = get_default_attributes(defs.get_schema(node.op_type, opset))
+        self._fixed_attributes = None if self._link_types else self._get_attributes({})
+
+    def _get_attributes(self, call_attributes: Mapping[str, Any]) -> dict[str, Any]:
+        attributes = self._schema_defaults | get_attributes(self._resolve_node(call_attributes))
+        attributes.pop("consumed_inputs", None)  # a hint for memory reuse, below opset 6
+        return {name: x.decode() if isinstance(x, bytes) else x for name, x in attributes.items()}
+
+    def _run_newest_version(self, *inputs: Value, **attributes: Any) -> Outputs:
+        runner_type = load_op("", "Resize" if self.op_type == "Upsample" else self.op_type)
+        return runner_type.create(len(inputs), len(self.output), **attributes).run(*inputs)
+
+    def _run(self, /, *inputs: Value, **call_attributes: Any) -> Outputs:
+        attributes = self._fixed_attributes or self._get_attributes(call_attributes)
+        return self._adapter(self._run_newest_version, *inputs, **attributes)
+
+
+class UnsupportedRunner(_Runner):
+    """A placeholder with which a model continues to load, so that all of its unsupported nodes are reported."""
+
+    def _run(self, /, *inputs: Value, **call_attributes: Any) -> Outputs:
+        raise NotImplementedError

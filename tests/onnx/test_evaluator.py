@@ -213,3 +213,53 @@ def test_external_data_must_not_leave_the_models_directory(location, linear, tmp
     inner_path.with_name("link.bin").symlink_to(data)
     with pytest.raises(ValueError, match="leads out of the model's directory"):
         Evaluator(inner_path)
+
+
+def test_overloads_of_a_function_are_distinct():
+    branches = [f"{name}_branch = b () => (float[] p) {{ p = local.F:negate(a) }}" for name in ("then", "else")]
+    text = f"""g (float[1] a) => (float[] x, float[] y, float[] z, float[] t) {{
+        x = local.F:negate(a)  y = local.F:square(a)  z = local.F(a)  t = If(yes) <{", ".join(branches)}> }}"""
+    bodies = {"negate": "Neg(a)", "square": "Mul(a, a)", "": "local.F:negate(a)"}
+    model = parse_model(
+        text + "".join(format_function(f"F (a) => (y) {{ y = {x} }}") for x in bodies.values()), yes=True
+    )
+    for function, overload in zip(model.functions, bodies, strict=True):
+        function.overload = overload
+    np.testing.assert_array_equal(Evaluator(model).run(None, {"a": np.float32([3])}), [[-3], [9], [-3], [-3]])
+    model.graph.node[0].overload = "absent"
+    with pytest.raises(NotImplementedError, match="no overload 'absent'"):
+        Evaluator(model)
+
+
+def test_one_error_lists_the_unsupported_ops_of_every_scope():
+    text = """g (float[2] a) => (float[2] y) {
+        b = First(a)  c = First(b)  d = com.microsoft.Second(c)  e = local.F(d)
+        f = com.microsoft.FusedGemm<activation = "Unknown">(a, a)
+        y = If(yes) <then_branch = t () => (float[] p) { p = Third(e) }, else_branch = e () => (float[] a) {}> }"""
+    model = parse_model(text + format_function("F (a) => (y) { y = Fourth(a) }"), yes=True)
+    with pytest.raises(NotImplementedError) as raised:
+        Evaluator(model)
+    heading, *lines = str(raised.value).splitlines()
+    assert heading == "the model has unsupported nodes:"
+    assert [line.split()[0] for line in lines] == ["Fourth", "First", "Second", "FusedGemm", "Third"]
+    assert lines[1] == "  First node with output 'b': First has no implementation at opset 18 (2 such nodes)"
+
+
+@pytest.mark.parametrize("intermediate", [False, True])
+@pytest.mark.parametrize(
+    ("expression", "error_type", "message"),
+    [
+        ("Add(a, three)", ValueError, "Add node 'layer': operands could not be broadcast"),
+        ("Reshape(a, index)", ValueError, "Reshape node 'layer': cannot reshape"),
+        ("Gather(a, index)", IndexError, "Gather node 'layer': index 5"),
+        ("Gather(three, index)", IndexError, "Gather node 'layer': index 5"),
+        ("Softmax<axis = 3>(a)", ValueError, "Softmax node 'layer': axis 3"),
+        ("local.F(a, three)", ValueError, "F node 'layer': Sub node with output 'y': operands"),
+    ],
+)
+def test_an_error_in_any_op_names_its_node(expression, error_type, message, intermediate):
+    text = f"g (float[2] a) => (float[] y) {{ [layer] y = {expression} }}"
+    function = format_function("F (a, b) => (y) { y = Sub(a, b) }")
+    evaluator = Evaluator(parse_model(text + function, three=np.ones(3, np.float32), index=[5]))
+    with pytest.raises(error_type, match=f"^{message}"):
+        evaluator.run(None, {"a": np.ones(2, np.float32)}, intermediate=intermediate)
