@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import runpy
+import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
-from jitgemm import patch_numpy
+_STARTUP_DIRECTORY = Path(__file__).with_name("startup")
+_FLAGS_THAT_SKIP_STARTUP = ("-E", "-I", "-S")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,28 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Replace this process by `python`, which imports `startup/sitecustomize.py` before it runs the program."""
     if not args.argv:
         raise ValueError("expected a script, or -m and a module name")
-    target = args.argv[0]
-    import_directory = Path.cwd() if args.is_module else Path(target).resolve(strict=True).parent
-    sys.argv = args.argv
-    if not sys.flags.safe_path:
-        sys.path[0] = str(import_directory)
-    patch_numpy()  # not undone: the program's threads and exit handlers outlive this function
-    try:
-        if args.is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(str(Path(target).absolute()), run_name="__main__")
-    except Exception as error:
-        _print_traceback(error)
-        return 1
-    return 0
-
-
-def _print_traceback(error: Exception) -> None:
-    """Report the program's exception as the interpreter would, without the frames of this module and of runpy."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
-        traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    if not args.is_module:
+        os.stat(args.argv[0])
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = [flag for flag in flags if flag not in _FLAGS_THAT_SKIP_STARTUP]
+    flags += ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
+    command = [sys.executable, *flags, *["-m"] * args.is_module, *args.argv]
+    search_path = [str(_STARTUP_DIRECTORY), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+    if sys.platform == "win32":  # `execve` would return to the shell before the program ends
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the program too
+        return subprocess.call(command, env=environment)
+    os.execve(sys.executable, command, environment)

@@ -22,8 +22,12 @@ ARGUMENTS = ["-m", "--help", "--", "--version", "two words"]
 
 
 def run_command(directory, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(PACKAGE_DIRECTORY.parent)}
-    command = [sys.executable, "-m", "jitgemm", "run", *arguments]
+    return run_python(directory, "-m", "jitgemm", "run", *arguments)
+
+
+def run_python(directory, *arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(PACKAGE_DIRECTORY.parent), str(directory / "site")])}
+    command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True, timeout=600)
 
 
@@ -35,20 +39,68 @@ def test_program_runs_patched_as_main_with_its_arguments(tmp_path, subdirectory,
     (directory / "sibling.py").touch()
     process = run_command(tmp_path, *target, *ARGUMENTS)
     assert (process.returncode, process.stderr) == (7, "")
-    assert json.loads(process.stdout) == ["__main__", [str(directory / "program.py"), *ARGUMENTS], 2700, 1]
+    program_name = target[0] if subdirectory else str(directory / "program.py")
+    assert json.loads(process.stdout) == ["__main__", [program_name, *ARGUMENTS], 2700, 1]
 
 
-def test_exception_prints_the_traceback_of_the_program_only(tmp_path):
-    script = tmp_path / "program.py"
-    script.write_text("raise ValueError('from the program')")
-    process = run_command(tmp_path, "program.py")
-    expected = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (process.returncode, process.stderr) == (1, expected.stderr)
+DIFFERENTIAL_PROGRAMS = {
+    "unclosed file": """
+file = open("output.txt", "w")
+def write_lines():
+    for index in range(100):
+        print(index, file=file)
+write_lines()
+""",
+    "queued tasks": """
+from concurrent.futures import ProcessPoolExecutor
+def append_line(index):
+    with open("output.txt", "a") as file:
+        print(index, file=file)
+if __name__ == "__main__":
+    executor = ProcessPoolExecutor(1)
+    for index in range(5):
+        executor.submit(append_line, index)
+""",
+    "late pickling": """
+import atexit, pickle, threading
+class Point:
+    pass
+def print_pickle():
+    threading.main_thread().join() if threading.current_thread().name == "late" else None
+    print(pickle.dumps(Point()))
+atexit.register(print_pickle)
+threading.Thread(target=print_pickle, name="late").start()
+""",
+    "exception": "raise ValueError('from the program')",
+    "interrupt": "raise KeyboardInterrupt",
+    "introspection": """
+import inspect, os, sys
+print(sys.argv, sys.orig_argv, sys.path, sys.flags, os.environ["PYTHONPATH"], sorted(globals()), __file__)
+print(len(inspect.stack()), sys.modules["sitecustomize"].IS_USERS)
+""",
+}
+
+
+@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
+@pytest.mark.parametrize("name", DIFFERENTIAL_PROGRAMS)
+def test_program_behaves_as_under_python(tmp_path, name, target):
+    (tmp_path / "program.py").write_text(
+        "import numpy" * (name != "introspection") + "\n" + DIFFERENTIAL_PROGRAMS[name]
+    )
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("IS_USERS = True")
+    outcomes = []
+    for run in (run_python, run_command):
+        (tmp_path / "output.txt").write_text("")
+        process = run(tmp_path, *target, "argument")
+        outcomes.append((process.returncode, process.stdout, process.stderr, (tmp_path / "output.txt").read_text()))
+    assert any(outcomes[0])
+    assert outcomes[1] == outcomes[0]
 
 
 def test_missing_module_is_named(tmp_path):
     process = run_command(tmp_path, "-m", "absent")
-    assert (process.returncode, process.stderr) == (1, "ImportError: No module named absent\n")
+    assert (process.returncode, process.stderr) == (1, f"{sys.executable}: No module named absent\n")
 
 
 @pytest.mark.parametrize(
