@@ -15,6 +15,7 @@ from jitgemm.api.tensordot import tensordot
 from jitgemm.api.vector_products import matvec, vecdot, vecmat
 from jitgemm.interop.torch_compile import exclude_from_tracing as _exclude_from_tracing
 from jitgemm.interop.ufunc_patch import patch_numpy, unpatch_numpy
+from jitgemm.jit.lock import import_lazily as _import_lazily
 from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack, pack_quantized
 from jitgemm.operands.pickling import _restore_packed as _restore_packed
@@ -56,6 +57,4 @@ def __getattr__(name: str) -> object:
     """`jitgemm.onnx` is imported on first use, because onnx takes long to import."""
     if name != "onnx":
         raise AttributeError(f"module 'jitgemm' has no attribute {name!r}")
-    import jitgemm.onnx
-
-    return jitgemm.onnx
+    return _import_lazily("jitgemm.onnx")

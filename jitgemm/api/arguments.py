@@ -63,17 +63,11 @@ def call_with_canonical(
     return result if actual[Operand.OUT] is None else unwrap_out(actual[Operand.OUT])
 
 
-def may_overlap(out: np.ndarray, inputs: Sequence[object]) -> bool:
-    return any(type(x) is np.ndarray and np.may_share_memory(out, x) for x in inputs)
-
-
-def compute_into(
-    out: Any, shape: Shape, dtype: np.dtype, inputs: Sequence[object], compute: Callable[[np.ndarray], object]
-) -> Any:
-    """Call `compute(target)` on an array of `dtype` that overlaps none of `inputs`, and return it or `out`."""
+def compute_into(out: Any, shape: Shape, dtype: np.dtype, compute: Callable[[np.ndarray], object]) -> Any:
+    """Call `compute(target)` on an array of `dtype`, and return it or `out`."""
     array = as_out_array(out)
     check_out_array(array, shape, dtype)
-    if array is not None and array.dtype == dtype and not may_overlap(array, inputs):
+    if array is not None and array.dtype == dtype:
         compute(array)
     else:
         compute(result := np.empty(shape, dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -11,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from jitgemm.api.arguments import compute_into
 from jitgemm.api.matmul import default_cache
 from jitgemm.api.scalars import ScalarFlag, as_number, encode_scalars
-from jitgemm.dispatch.composite_sites import AttentionSite
+from jitgemm.dispatch.composite_sites import AttentionSite, NonfiniteResultError
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_labels
-from jitgemm.spec.dtypes import get_result_dtype, is_real_float
+from jitgemm.spec.dtypes import get_accumulator_dtype, get_result_dtype, is_real_float
 from jitgemm.spec.shapes import Shape, can_broadcast_to, infer_gemm_shape
 
 
@@ -58,13 +59,46 @@ def attention_with_cache(
     if flags & ScalarFlag.COMPLEX:
         raise TypeError(f"scale must be a real number, not {scale!r}")
     rank = max(len(shape), 3)
+    is_causal = bool(is_causal)
+
+    def attend(
+        q: np.ndarray, k: np.ndarray, v: np.ndarray, target: np.ndarray, checks_result: bool = False
+    ) -> np.ndarray:
+        arrays = [x if x is None or x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, target, v, m)]
+        cache.call(*arrays, scalars, is_causal, checks_result, _resolve_attention)
+        return target
 
     def compute(target: np.ndarray) -> None:
-        if target.size:
-            arrays = [x if x is None or x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, target, v, m)]
-            cache.call(*arrays, scalars, bool(is_causal), _resolve_attention)
+        try:
+            if target.size:
+                attend(q, k, v, target, is_causal or m is not None)
+        except NonfiniteResultError:
+            target[...] = _attend_to_visible_values(attend, q, k, v, np.empty_like(target))
 
-    return compute_into(out, shape, dtype, (q, k, v, m), compute)
+    return compute_into(out, shape, dtype, compute)
+
+
+def _attend_to_visible_values(
+    attend: Callable[..., np.ndarray], query: np.ndarray, key: np.ndarray, value: np.ndarray, result: np.ndarray
+) -> np.ndarray:
+    """A hidden key has the weight 0, and 0 times a NaN or an infinity in its value would be NaN.
+
+    So the finite values are summed alone, and each non-finite kind is added where a query sees it.
+    """
+    with np.errstate(invalid="ignore"):
+        finite_values = value.copy(order="K")
+        finite_values[~np.isfinite(value)] = 0
+        attend(query, key, finite_values, result)
+        for number, is_present in ((np.nan, np.isnan(value)), (np.inf, value == np.inf), (-np.inf, value == -np.inf)):
+            if is_present.any():  # without head dimensions, all visible keys have the same score
+                shares = attend(
+                    query[..., :0],
+                    key[..., :0],
+                    is_present.astype(value.dtype),
+                    np.empty(result.shape, get_accumulator_dtype(result.dtype)),
+                )
+                result[shares > 0] += result.dtype.type(number)
+    return result
 
 
 @lru_cache(256)
@@ -112,5 +146,5 @@ def _broadcast_shapes(first: Shape, second: Shape) -> Shape:
 
 
 def _resolve_attention(cache: DispatchCache, *arguments: Any) -> AttentionSite:
-    *arrays, _, is_causal = arguments
-    return AttentionSite([None if x is None else x.dtype for x in arrays], cache.policy, is_causal)
+    *arrays, _, is_causal, checks_result = arguments
+    return AttentionSite([None if x is None else x.dtype for x in arrays], cache.policy, is_causal, checks_result)

@@ -16,7 +16,6 @@ from jitgemm.api.arguments import (
     as_out_array,
     check_out_array,
     check_result,
-    may_overlap,
     unwrap_out,
 )
 from jitgemm.api.lazy import as_array_or_lazy, get_lazy_function, has_lazy_operand
@@ -76,8 +75,6 @@ def call_chain(
     optimize: Optimize,
 ) -> Any:
     """`text` and `optimize` must be interned: the cache compares them by identity."""
-    if type(out) is np.ndarray and may_overlap(out, (*operands, c)) and not has_lazy_operand(*operands, c):
-        return store_result(call_chain(cache, kind, operands, c, None, text, dtype, optimize), out)
     dtype, count = None if dtype is None else np.dtype(dtype), len(operands)
     if count == 2:
         return cache.call(operands[0], operands[1], out, c, text, dtype, optimize, 2, kind)

@@ -63,7 +63,7 @@ def einsum_with_cache(
         subscripts = str(subscripts)
     if not operands:
         raise ValueError(f"einsum takes 1 to {_MAX_INPUTS} operands, but was given 0")
-    order = True if optimize is True else _intern_order(parse_optimize(optimize, len(operands)))
+    order = None if optimize is True else _intern_order(parse_optimize(optimize, len(operands)))
     return call_chain(cache, EINSUM, operands, None, out, sys.intern(subscripts), dtype, order)
 
 

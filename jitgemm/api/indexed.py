@@ -74,7 +74,7 @@ def gather_matmul_with_cache(
         return matmul_with_cache(cache, lhs, rhs, out, *transposes, dtype)
     if lhs_indices is None and rhs_indices is not None and _is_sorting_profitable(lhs, rhs, rhs_indices, shape):
         values = _multiply_sorted(cache, lhs.mT if transposes[0] else lhs, rhs, rhs_indices, transposes[1], result)
-        return values if target is None else compute_into(out, shape, result, (), lambda x: np.copyto(x, values))
+        return values if target is None else compute_into(out, shape, result, lambda x: np.copyto(x, values))
     values = cache.call(lhs, rhs, target, None, None, lhs_indices, rhs_indices, *transposes, result, _resolve_gather)
     return values if out is None else unwrap_out(out)
 
@@ -175,10 +175,12 @@ def grouped_matmul_with_cache(
         if all(map(has_kernel, (lhs.dtype, rhs.dtype, result))):
             cache.call(lhs, rhs, target, offsets, transpose_b, _resolve_grouped)
             return
+        products = np.empty_like(target)  # `target` may overlap the rows of a later group
         for matrix, start, stop in zip(_unpack(rhs), offsets, offsets[1:], strict=False):
-            matmul_with_cache(cache, lhs[start:stop], matrix, target[start:stop], False, transpose_b, result)
+            matmul_with_cache(cache, lhs[start:stop], matrix, products[start:stop], False, transpose_b, result)
+        target[...] = products
 
-    return compute_into(out, shape, result, (lhs, rhs), multiply)
+    return compute_into(out, shape, result, multiply)
 
 
 def _compute_row_offsets(group_sizes: np.ndarray, group_count: int, row_count: int) -> np.ndarray:

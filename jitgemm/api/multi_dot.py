@@ -61,8 +61,8 @@ def multi_dot_with_cache(
 ) -> Any:
     operands = list(arrays)
     if 2 <= len(operands) <= MAX_FUSED_LENGTH or (operands and has_lazy_operand(*operands, c)):
-        return call_chain(cache, MULTI_DOT, operands, c, out, "", dtype, True)
-    call = check_chain(MULTI_DOT, operands, c, "", dtype, True)
+        return call_chain(cache, MULTI_DOT, operands, c, out, "", dtype, None)
+    call = check_chain(MULTI_DOT, operands, c, "", dtype, None)
     check_result(as_out_array(out), call.shape, call.result)
     multiply_group = partial(multi_dot_with_cache, cache, dtype=get_accumulator_dtype(call.result))
     return store_result(_multiply_in_groups(call, multiply_group), out)

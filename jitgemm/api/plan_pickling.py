@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jitgemm.jit.lock import import_lazily
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.operands.packed import Packed, get_matrices_shape
 from jitgemm.operands.packing import pack, pack_codes
@@ -35,7 +36,7 @@ def restore_operand(stored: StoredOperand) -> Any:
     """Return an operand to plan with. An array has no memory behind it, so it must not be read."""
     if stored is None:
         return None
-    import ml_dtypes  # noqa: F401  gives NumPy the name "bfloat16"
+    import_lazily("ml_dtypes")  # gives NumPy the name "bfloat16"
 
     kind, name, *fields = stored
     if kind == "array":
@@ -49,4 +50,4 @@ def restore_operand(stored: StoredOperand) -> Any:
     matrix_count, k, n = get_matrices_shape(shape)
     scale = np.zeros((matrix_count, ceil_div(k, block_size), n), name)
     codes = np.zeros((matrix_count, k, n), np.uint8)
-    return pack_codes(shape, codes, scale, scale if has_zero_points else None, bits, block_size)
+    return pack_codes(shape, scale.dtype, codes, scale, scale if has_zero_points else None, bits, block_size)

@@ -96,7 +96,7 @@ class WeightDecoder:
 
 @dataclass(frozen=True)
 class BlockDecoder(WeightDecoder):
-    """Decodes `(code - zero_point) * scale`, rounded to `element`.
+    """Decodes `(code - zero_point) * scale` in `decoded_element`.
 
     A panel is a sequence of blocks. Each has a row of scales, a row of zero points if there are any, and the groups of
     32-bit words for `block_k` elements of K. Without zero points, a code is stored as a signed difference.
@@ -143,8 +143,7 @@ class BlockDecoder(WeightDecoder):
                     weights = convert_vector(
                         e, self.target, self._load_codes(e, address, lane_count, step), INT32, real
                     )
-                    weights = e.fmul(e.fsub(weights, zero_points[j]) if self.has_zero_points else weights, scales[j])
-                    return convert_vector(e, self.target, weights, real, self.element, real)
+                    return e.fmul(e.fsub(weights, zero_points[j]) if self.has_zero_points else weights, scales[j])
 
                 return body(e.offset_address(first_k, group, self.k_pack), decode, state)
 

@@ -1,6 +1,6 @@
 """Attention as a chain of two products with an online softmax between them, over blocks of queries and keys.
 
-A task is one block of query positions for all query heads that share a key head. Those heads fold into M.
+A task is one block of query positions for a group of query heads that share a key head. Those heads fold into M.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import call_function, zero_memory
 from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
+from jitgemm.kernels.finite import has_nonfinite
 from jitgemm.kernels.softmax import SoftmaxBlock
 from jitgemm.planner.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
@@ -52,13 +53,16 @@ class AttentionKernels(Struct):
     copy_out: int
     acc_bytes: int
     is_causal: bool
+    checks_result: bool  # end with NONFINITE_RESULT if a value that is not finite has been summed
 
 
 class _AttentionPlan(Struct):
     request: int
     kernels: AttentionKernels
+    key_head_count: int
+    heads_per_key: int  # query heads that share a key head
     group_size: int  # query heads per task
-    group_count: int
+    groups_per_key: int
     positions_per_block: int
     position_block_count: int
     keys_per_block: int
@@ -81,8 +85,11 @@ def run_attention(request_address: int) -> int:
         cast_to_struct(AttentionKernels, cast_to_struct(CallSite, request.site).parameters),
     )
     rank, acc_bytes, is_causal = out.ndim, plan.kernels.acc_bytes, plan.kernels.is_causal
-    plan.group_count = max(get_size(key, rank - 3), get_size(request.operands[AttentionOperand.VALUE], rank - 3))
-    plan.group_size, group_total = get_size(out, rank - 3) // plan.group_count, plan.group_count
+    plan.key_head_count = max(get_size(key, rank - 3), get_size(request.operands[AttentionOperand.VALUE], rank - 3))
+    plan.heads_per_key = get_size(out, rank - 3) // plan.key_head_count
+    plan.group_size = compute_block_size(plan.heads_per_key, _MAX_ROWS, 1)
+    plan.groups_per_key = ceil_div(plan.heads_per_key, plan.group_size)
+    group_total = plan.key_head_count * plan.groups_per_key
     for axis in range(rank - 3):
         group_total *= get_size(out, axis)
     query_length, key_length = get_size(out, rank - 2), get_size(key, rank - 2)
@@ -141,12 +148,13 @@ def _select_heads(heads: MatrixView, plan: _AttentionPlan, operand: int, group_i
     operands = cast_to_struct(Request, plan.request).operands
     view, out, rank = operands[operand], operands[Operand.OUT], operands[Operand.OUT].ndim
     heads.batch_stride, heads.row_stride = _get_broadcast_stride(view, rank - 3), _get_broadcast_stride(view, rank - 2)
-    is_per_group = operand == AttentionOperand.KEY or operand == AttentionOperand.VALUE
-    heads.col_stride, head = _get_broadcast_stride(view, rank - 1), group_index % plan.group_count
-    heads.address = (
-        view.data + head * (1 if is_per_group else plan.group_size) * heads.batch_stride + first_row * heads.row_stride
-    )
-    index = group_index // plan.group_count
+    heads.col_stride = _get_broadcast_stride(view, rank - 1)
+    index = group_index // plan.groups_per_key
+    head = index % plan.key_head_count
+    if operand != AttentionOperand.KEY and operand != AttentionOperand.VALUE:
+        head = head * plan.heads_per_key + group_index % plan.groups_per_key * plan.group_size
+    heads.address = view.data + head * heads.batch_stride + first_row * heads.row_stride
+    index //= plan.key_head_count
     for level in range(rank - 3):
         axis = rank - 4 - level
         heads.address += index % get_size(out, axis) * _get_broadcast_stride(view, axis)
@@ -156,10 +164,10 @@ def _select_heads(heads: MatrixView, plan: _AttentionPlan, operand: int, group_i
 @jitable
 def _copy_block(
     plan: _AttentionPlan,
+    block: SoftmaxBlock,
     heads: MatrixView,
     buffer: int,
     row_stride: int,
-    position_count: int,
     col_count: int,
     function: int,
     is_store: bool,
@@ -167,14 +175,14 @@ def _copy_block(
     """Copy `heads` to the rows of a scratch buffer, or if `is_store` the other way."""
     copy = stack_allocate(CopyParams)
     copy.batch_size, copy.row_count, copy.col_count, copy.copy_function = (
-        plan.group_size,
-        position_count,
+        block.group_size,
+        block.position_count,
         col_count,
         function,
     )
     copy.source, copy.target = heads, heads
     rows = copy.source if is_store else copy.target
-    rows.address, rows.batch_stride, rows.row_stride = buffer, row_stride, plan.group_size * row_stride
+    rows.address, rows.batch_stride, rows.row_stride = buffer, row_stride, block.group_size * row_stride
     rows.col_stride = plan.kernels.acc_bytes
     call_function(plan.kernels.copy_dispatch, get_address(copy))
 
@@ -188,8 +196,9 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     # Under a causal mask the last positions take longest, so they go first.
     first_position = (plan.position_block_count - 1 - task_index % plan.position_block_count) * plan.positions_per_block
     position_count = min(plan.positions_per_block, get_size(out, rank - 2) - first_position)
+    group_size = min(plan.group_size, plan.heads_per_key - group_index % plan.groups_per_key * plan.group_size)
     row_count, head_size, row.value_size = (
-        position_count * plan.group_size,
+        position_count * group_size,
         get_size(query, rank - 1),
         get_size(out, rank - 1),
     )
@@ -204,7 +213,7 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
         row.mask + row_count * plan.scores_row_stride,
         request.operands[AttentionOperand.SCALE].data,
     )
-    block.position_count, block.group_size, block.is_normalizing = position_count, plan.group_size, False
+    block.position_count, block.group_size, block.is_normalizing = position_count, group_size, False
     block.scores_row_stride, block.output_row_stride = plan.scores_row_stride, plan.output_row_stride
 
     heads, keys, values = stack_allocate(MatrixView), stack_allocate(MatrixView), stack_allocate(MatrixView)
@@ -212,7 +221,7 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     _select_heads(values, plan, AttentionOperand.VALUE, group_index, 0)
     _select_heads(heads, plan, AttentionOperand.QUERY, group_index, first_position)
     if head_size:
-        _copy_block(plan, heads, scratch, plan.query_row_stride, position_count, head_size, kernels.copy_query, False)
+        _copy_block(plan, block, heads, scratch, plan.query_row_stride, head_size, kernels.copy_query, False)
     child, acc_bytes, first_key = stack_allocate(Request), kernels.acc_bytes, 0
     a, b, result = child.operands[Operand.A], child.operands[Operand.B], child.operands[Operand.OUT]
     a_layout, b_layout, result_layout = (
@@ -235,9 +244,7 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
         if request.operands[AttentionOperand.MASK].ndim != ABSENT:
             _select_heads(heads, plan, AttentionOperand.MASK, group_index, first_position)
             heads.address += first_key * heads.col_stride
-            _copy_block(
-                plan, heads, row.mask, plan.scores_row_stride, position_count, key_count, kernels.copy_mask, False
-            )
+            _copy_block(plan, block, heads, row.mask, plan.scores_row_stride, key_count, kernels.copy_mask, False)
         row.key_count, row.is_first_block = key_count, first_key == 0
         row.visible_count = first_position + 1 - first_key if kernels.is_causal else key_count
         call_function(kernels.softmax, get_address(block))
@@ -260,7 +267,10 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
 
     if key_stop == 0:
         zero_memory(row.statistics, row_count * STATISTICS_BYTES)
+    elif kernels.checks_result and has_nonfinite(row.output, row.value_size, acc_bytes, acc_bytes):
+        report_failure(request, Status.NONFINITE_RESULT)  # such a value reaches every row, so one row shows it
+        return
     block.is_normalizing = True
     call_function(kernels.softmax, get_address(block))
     _select_heads(heads, plan, Operand.OUT, group_index, first_position)
-    _copy_block(plan, heads, row.output, plan.output_row_stride, position_count, row.value_size, kernels.copy_out, True)
+    _copy_block(plan, block, heads, row.output, plan.output_row_stride, row.value_size, kernels.copy_out, True)

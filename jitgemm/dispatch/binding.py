@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from jitgemm.dispatch.overlap import may_overlap_itself
 from jitgemm.dispatch.request import ABSENT, ArrayView, Flag, Request, Status, get_size, get_stride
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import multiply_saturating, never_inline
@@ -34,9 +35,6 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
     reset_axis(gemm.m_axis, gemm.operand_count)
     reset_axis(gemm.n_axis, gemm.operand_count)
     reset_axis(gemm.k_axis, gemm.operand_count)
-    for operand in range(gemm.operand_count):
-        gemm.bounds.min_offsets[operand], gemm.bounds.end_offsets[operand] = 0, 0
-
     if not _bind_factor(request, gemm, Operand.A, flags & Flag.TRANSPOSE_A):
         return Status.INVALID_SHAPES
     if not _bind_factor(request, gemm, Operand.B, flags & Flag.TRANSPOSE_B):
@@ -58,12 +56,12 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
     if is_out_absent:
         out.ndim = ABSENT
 
-    gemm.bounds.is_c_like_out = False
+    gemm.is_c_like_out = False
     if gemm.operand_count > Operand.C and operands[Operand.C].ndim != ABSENT:
         c = operands[Operand.C]
         is_valid &= _bind_operand(gemm, Operand.C, c, 0, gemm.m_axis, last_axis, matrix_rank, False)
         if gemm.has_c:
-            gemm.bounds.is_c_like_out = c.itemsize == out.itemsize and not get_context(gemm).needs_operand_sums
+            gemm.is_c_like_out = c.itemsize == out.itemsize and not get_context(gemm).needs_operand_sums
         else:  # beta is 0, so C must have a valid shape, but takes no part
             gemm.operand_count = Operand.C
     for operand in range(Operand.A_ZERO, gemm.operand_count):
@@ -109,18 +107,12 @@ def _bind_operand(
     Return whether they broadcast. Unless `can_extend`, they must broadcast to the sizes that are already bound.
     """
     never_inline()
-    bounds = gemm.bounds
-    bounds.end_offsets[operand] = view.itemsize
     for index in range(view.ndim):  # from the last axis
         size, stride, level = (
             get_size(view, view.ndim - 1 - index),
             get_stride(view, view.ndim - 1 - index),
             index - matrix_rank,
         )
-        if stride < 0:
-            bounds.min_offsets[operand] += max(size - 1, 0) * stride
-        else:
-            bounds.end_offsets[operand] += max(size - 1, 0) * stride
         if index < view.ndim - first_axis:
             axis = gemm.batch_axes[level] if level >= 0 else outer if index else inner
             if level == gemm.batch_rank:
@@ -141,7 +133,7 @@ def _bind_parameter(gemm: GemmDescriptor, operand: int, view: ArrayView) -> bool
     if view.ndim == ABSENT:
         return True
     if operand >= Operand.Y_SCALE:
-        gemm.bounds.end_offsets[operand], is_one_number = view.itemsize, True
+        is_one_number = True
         for axis in range(view.ndim):
             is_one_number &= get_size(view, axis) == 1
         return is_one_number
@@ -167,16 +159,3 @@ def _compute_result_layout(gemm: GemmDescriptor, result: ResultLayout, has_m_axi
         result.shape[result.ndim - 1 - index], result.strides[result.ndim - 1 - index] = size, stride
         result.size, stride = multiply_saturating(result.size, size), multiply_saturating(stride, size)
     return stride < _MAX_RESULT_BYTES
-
-
-@jitable
-def may_overlap_itself(view: ArrayView) -> bool:
-    """False if each axis strides over all that the axes with smaller strides span."""
-    for axis in range(view.ndim):
-        span, stride = view.itemsize, abs(get_stride(view, axis))
-        for other in range(view.ndim):
-            if other != axis and abs(get_stride(view, other)) <= stride:
-                span += abs(get_stride(view, other)) * (get_size(view, other) - 1)
-        if get_size(view, axis) > 1 and stride < span:
-            return True
-    return False

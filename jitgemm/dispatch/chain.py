@@ -92,7 +92,6 @@ _STEP_BYTES = ctypes.sizeof(ChainStep)
 
 @jitable
 def run_chain(request_address: int) -> int:
-    """`out` must not overlap the inputs."""
     request, key = cast_to_struct(Request, request_address), stack_allocate(RequestKey)
     parameters = cast_to_struct(ChainParameters, cast_to_struct(CallSite, request.site).parameters)
     status = try_direct_einsum(request, parameters.direct) if parameters.direct.site else NOT_DIRECT

@@ -10,20 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgemm.codegen.copy_emitter import CopyEmitter
 from jitgemm.codegen.element import Element
 from jitgemm.codegen.softmax import Softmax
-from jitgemm.dispatch.array_copy import CopyKernels, run_copy
 from jitgemm.dispatch.attention import AttentionKernels, AttentionOperand, run_attention
 from jitgemm.dispatch.chain import ChainCacheEntry, ChainParameters, run_chain
 from jitgemm.dispatch.chain_builder import EncodedChain, choose_blocking
 from jitgemm.dispatch.direct_einsum import MAX_DIRECT_RANK, DirectEinsum
 from jitgemm.dispatch.grouped import run_grouped
 from jitgemm.dispatch.request import ABSENT, Request, Status
-from jitgemm.dispatch.sites import GemmSite, Site, SitePolicy, get_layouts
+from jitgemm.dispatch.sites import GemmSite, Site, SitePolicy, get_copy_site, get_layouts, load_copy
 from jitgemm.jit.compiler import KernelSpec, load_function
 from jitgemm.kernels.context import Operand
-from jitgemm.kernels.copy import build_copy, build_copy_dispatch
+from jitgemm.kernels.copy import build_copy_dispatch
 from jitgemm.kernels.softmax import build_softmax
 from jitgemm.kernels.variants.dense import KernelKey
 from jitgemm.planner.contraction import BLOCK_INDEX, Contraction, Step, make_tensor
@@ -52,18 +50,6 @@ def _get_gemm_site(key: KernelKey, policy: SitePolicy, transpose_b: bool = False
     return GemmSite(key, policy, Operand.OUT + 1 if key.c is None else Operand.C + 1, transpose_b=transpose_b)
 
 
-def _load_copy(target: CpuTarget, source: np.dtype, result: np.dtype) -> int:
-    emitter = CopyEmitter(target, (Element.from_dtype(source), Element.from_dtype(result)))
-    return load_function(KernelSpec(build_copy, (emitter,)))
-
-
-@cache
-def _get_copy_site(target: CpuTarget, source: np.dtype, result: np.dtype) -> Site:
-    site = Site(run_copy, SitePolicy(), Operand.OUT + 1, result)
-    site.set_parameters(CopyKernels(load_function(KernelSpec(build_copy_dispatch)), _load_copy(target, source, result)))
-    return site
-
-
 class GroupedSite(Site):
     def __init__(self, key: KernelKey, policy: SitePolicy, transpose_b: bool) -> None:
         super().__init__(run_grouped, policy, Operand.OUT + 2, key.result)
@@ -71,8 +57,14 @@ class GroupedSite(Site):
         self.struct.parameters = self.subsites[0].address
 
 
+class NonfiniteResultError(Exception):
+    """Ends an attention that checks its result. Part of `out` may have been written."""
+
+
 class AttentionSite(Site):
-    def __init__(self, dtypes: Sequence[np.dtype | None], policy: SitePolicy, is_causal: bool) -> None:
+    def __init__(
+        self, dtypes: Sequence[np.dtype | None], policy: SitePolicy, is_causal: bool, checks_result: bool
+    ) -> None:
         """`dtypes` are by `AttentionOperand`, up to the mask, which may be None."""
         query, key, out, value, mask = dtypes
         assert query is not None and key is not None and out is not None and value is not None  # noqa: PT018
@@ -89,13 +81,19 @@ class AttentionSite(Site):
             *(site.address for site in self.subsites),
             softmax=load_function(KernelSpec(build_softmax, (softmax,))),
             copy_dispatch=load_function(KernelSpec(build_copy_dispatch)),
-            copy_query=_load_copy(target, query, acc),
-            copy_mask=0 if mask is None else _load_copy(target, mask, acc),
-            copy_out=_load_copy(target, acc, out),
+            copy_query=load_copy(target, query, acc),
+            copy_mask=0 if mask is None else load_copy(target, mask, acc),
+            copy_out=load_copy(target, acc, out),
             acc_bytes=acc.itemsize,
             is_causal=is_causal,
+            checks_result=checks_result,
         )
         self.set_parameters(kernels)
+
+    def resolve_status(self, request: Request) -> None:
+        if request.status == Status.NONFINITE_RESULT:
+            raise NonfiniteResultError
+        super().resolve_status(request)
 
 
 class ChainKey(NamedTuple):
@@ -115,7 +113,7 @@ class ChainKey(NamedTuple):
 
 class ChainSite(Site):
     def __init__(self, key: ChainKey, policy: SitePolicy) -> None:
-        super().__init__(run_chain, policy, max(len(key.input_dtypes), 2) + 2, key.result)
+        super().__init__(run_chain, policy, max(len(key.input_dtypes), 2) + 2, key.result, key.out)
         self.key = key
         self.set_parameters(ChainParameters(next(_serial_numbers), self._map_direct_einsum() or DirectEinsum()))
 
@@ -133,7 +131,7 @@ class ChainSite(Site):
                 _get_gemm_site(KernelKey(key.target, a, a, real, real), self.policy).load_all_kernels()
         copies = [(x, np.dtype(x.type)) for x in dtypes] + [(key.out, key.out), (key.result, key.out)]
         for source, result in copies + [(x, key.result) for x in dtypes if len(key.input_dtypes) == 1]:
-            _get_copy_site(key.target, source, result)
+            get_copy_site(key.target, source, result)
 
     def resolve_status(self, request: Request) -> None:
         if request.status != Status.MISSING_CHAIN:
@@ -197,7 +195,7 @@ def build_chain(key: ChainKey, policy: SitePolicy, layouts: tuple[Layout | None,
     def get_site(step: Step) -> Site:
         a, result = step.a.tensor.dtype, step.out.tensor.dtype
         if step.b is None:
-            return _get_copy_site(key.target, a, result)
+            return get_copy_site(key.target, a, result)
         return _get_gemm_site(
             KernelKey(key.target, a, step.b.tensor.dtype, step.dtype, result, step.c and key.c), policy
         )

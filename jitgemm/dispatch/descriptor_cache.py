@@ -17,8 +17,8 @@ from jitgemm.dispatch.specialization import (
 )
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, atomic_exchange, store_release
-from jitgemm.jit.structs import Struct, get_address
+from jitgemm.jit.intrinsics import always_inline, atomic_exchange, load_acquire, store_release
+from jitgemm.jit.structs import Struct, get_address, get_field_address
 
 _ENTRY_COUNT = 256
 _MAX_KEY_WORDS = 96
@@ -41,7 +41,7 @@ class DescriptorCache(Struct):
     entries: Annotated[list[DescriptorCacheEntry], _ENTRY_COUNT]
 
 
-_, _get_cache = define_global("jitgemm_descriptor_cache", DescriptorCache)
+DESCRIPTOR_CACHE, _get_cache = define_global("jitgemm_descriptor_cache", DescriptorCache)
 
 
 @jitable
@@ -52,7 +52,7 @@ def compute_request_key(key: RequestKey, request: Request, owner: int) -> None:
     words[0], words[1], words[2] = (
         owner,
         request.flags | request.thread_limit << 32,
-        get_specialization_state().generation,
+        load_acquire(get_field_address(get_specialization_state(), "generation")),
     )
     words[3], words[4] = request.prepacked_b.width, request.prepacked_b.stride
     key.word_count, hash_value = 0, owner + words[1] + (get_address(key) >> _STACK_REGION_BITS)

@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from jitgemm.dispatch.binding import may_overlap_itself
-from jitgemm.dispatch.request import ABSENT, ArrayView, Request, Status, begin_work, get_size, get_stride
+from jitgemm.dispatch.overlap import may_overlap_itself
+from jitgemm.dispatch.request import (
+    ABSENT,
+    ArrayView,
+    Request,
+    Status,
+    ViewLayout,
+    begin_work,
+    get_size,
+    get_stride,
+    set_view_layout,
+)
 from jitgemm.dispatch.subrequest import run_subrequest
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import multiply_saturating
@@ -30,18 +40,13 @@ class DirectEinsum(Struct):
     maps: Annotated[list[AxisMap], Operand.OUT + 1]
 
 
-class _ViewLayout(Struct):
-    shape: Annotated[list[int], MAX_DIRECT_RANK]
-    strides: Annotated[list[int], MAX_DIRECT_RANK]
-
-
 @jitable
 def try_direct_einsum(request: Request, direct: DirectEinsum) -> int:
     """Return a Status, or NOT_DIRECT for shapes that are invalid or that broadcast along K."""
-    child, a, b = stack_allocate(Request), stack_allocate(_ViewLayout), stack_allocate(_ViewLayout)
+    child, a, b = stack_allocate(Request), stack_allocate(ViewLayout), stack_allocate(ViewLayout)
     _transpose_view(request, child.operands[Operand.A], a, direct.maps[Operand.A], direct.rank)
     _transpose_view(request, child.operands[Operand.B], b, direct.maps[Operand.B], direct.rank)
-    rank, result, out = direct.rank, stack_allocate(_ViewLayout), request.operands[Operand.OUT]
+    rank, result, out = direct.rank, stack_allocate(ViewLayout), request.operands[Operand.OUT]
     is_valid, product_count = a.shape[rank - 1] == b.shape[rank - 2], max(1, a.shape[rank - 1])
     for axis in range(rank):
         a_size, b_size = 1 if axis == rank - 1 else a.shape[axis], 1 if axis == rank - 2 else b.shape[axis]
@@ -62,10 +67,9 @@ def try_direct_einsum(request: Request, direct: DirectEinsum) -> int:
 
 
 @jitable
-def _transpose_view(request: Request, view: ArrayView, layout: _ViewLayout, axis_map: AxisMap, rank: int) -> None:
+def _transpose_view(request: Request, view: ArrayView, layout: ViewLayout, axis_map: AxisMap, rank: int) -> None:
     source = request.operands[axis_map.operand]
-    view.data, view.ndim, view.itemsize = source.data, rank, source.itemsize
-    view.shape, view.strides = get_address(layout.shape), get_address(layout.strides)
+    set_view_layout(view, layout, source.data, rank, source.itemsize)
     for axis in range(rank):
         source_axis = axis_map.axes[axis]
         layout.shape[axis] = 1 if source_axis == ABSENT else get_size(source, source_axis)

@@ -67,7 +67,7 @@ class PlannedDispatchCache(DispatchCache):
 
     def __init__(self) -> None:
         super().__init__()
-        self.policy = SitePolicy(is_planned=True)
+        self.policy = SitePolicy(is_planned=True, specializes_hot_shapes=False)
         self._has_site = False
 
     def adopt_site(self, site: Site) -> None:

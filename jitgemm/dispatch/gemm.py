@@ -27,8 +27,7 @@ from jitgemm.jit.cpu_state import read_clock
 from jitgemm.jit.intrinsics import always_inline, atomic_or, call_function, load_word, never_inline, store_release
 from jitgemm.jit.structs import cast_to_struct, copy_struct, get_address, get_field_offset, stack_allocate
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
-from jitgemm.kernels.descriptor import GemmArgs, GemmDescriptor, get_context
-from jitgemm.kernels.temporary_out import TEMPORARY_OUT_KERNELS
+from jitgemm.kernels.descriptor import GemmArgs, get_context
 from jitgemm.runtime.state import FLOAT64_ONE_BITS, RuntimeState, get_state
 
 SMALL_K_THRESHOLD = 12  # below this K, `KernelKey.is_small_k` is set
@@ -108,7 +107,8 @@ def _plan_request(request: Request, plan: PlannedGemm) -> int:
 @jitable
 def _execute_plan(request: Request, plan: PlannedGemm) -> int:
     always_inline()
-    gemm, args, is_out_new = plan.gemm, stack_allocate(GemmArgs), request.operands[Operand.OUT].ndim == ABSENT
+    gemm = plan.gemm
+    args = stack_allocate(GemmArgs)
     request.result_ndim, request.result_shape = plan.result.ndim, get_address(plan.result.shape)
     if plan.result.size == 0:
         return begin_work(request, 0, 1)
@@ -121,8 +121,7 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
             get_address(get_state().unit_scalars) if operand == Operand.SCALARS else get_address(get_state()) + _ZERO
         )
         args.addresses[operand] = default if view.ndim == ABSENT else view.data
-    needs_temporary = not is_out_new and _overlaps_out(gemm, args)
-    if require_kernels(request, gemm.kernel_mask | (TEMPORARY_OUT_KERNELS if needs_temporary else 0)):
+    if require_kernels(request, gemm.kernel_mask):
         return Status.MISSING_KERNELS
 
     context, start_time = get_context(gemm), read_clock() if plan.counts_time else 0
@@ -131,31 +130,17 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
         request.first_scratch_slot,
         False,
     )
-    if gemm.is_direct and not needs_temporary:
+    if gemm.is_direct:
         params = stack_allocate(MacrokernelParams)
         copy_struct(params, gemm.params)
         params.a.address, params.b.address = args.addresses[gemm.lhs], args.addresses[gemm.rhs]
         params.acc.address, params.addend.address = args.addresses[Operand.OUT], args.addresses[Operand.C]
         call_function(gemm.specialized_macrokernel or context.kernel_table[gemm.macrokernel_slot], get_address(params))
     else:
-        call_kernel(context, KernelSlot.TEMPORARY_OUT if needs_temporary else KernelSlot.DRIVER, get_address(args))
+        call_kernel(context, KernelSlot.DRIVER, get_address(args))
     if plan.counts_time:
         _count_time(request, plan, read_clock() - start_time)
     return Status.OUT_OF_MEMORY if args.is_out_of_memory else Status.DONE
-
-
-@jitable
-def _overlaps_out(gemm: GemmDescriptor, args: GemmArgs) -> bool:
-    """Whether the address range of `out` intersects that of an input, other than by being C itself."""
-    bounds, out = gemm.bounds, args.addresses[Operand.OUT]
-    for operand in range(gemm.operand_count):
-        address = args.addresses[operand]
-        is_before = address + bounds.end_offsets[operand] <= out + bounds.min_offsets[Operand.OUT]
-        is_after = out + bounds.end_offsets[Operand.OUT] <= address + bounds.min_offsets[operand]
-        is_out = operand == Operand.OUT or (operand == Operand.C and bounds.is_c_like_out != 0 and address == out)
-        if not (is_before or is_after or is_out):
-            return True
-    return False
 
 
 @jitable

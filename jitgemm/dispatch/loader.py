@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from functools import cache, cached_property
-
-from numba.core.compiler_lock import global_compiler_lock
+from functools import cache
 
 from jitgemm.dispatch.planning import plan_request
 from jitgemm.jit.compiler import KernelSpec, load_function
+from jitgemm.jit.globals import publish_field
+from jitgemm.jit.lock import COMPILER_LOCK, cached_property
 from jitgemm.kernels.context import KernelSlot
 from jitgemm.kernels.variants import select_variant
 from jitgemm.kernels.variants.dense import KernelKey
@@ -31,8 +31,8 @@ class KernelLoader:
         for slot in KernelSlot:
             if (kernel_mask & ~self.context.loaded_mask) >> slot & 1:
                 self.context.kernel_table[slot] = load_function(self._specs[slot])
-                with global_compiler_lock:
-                    self.context.loaded_mask |= 1 << slot
+                with COMPILER_LOCK:
+                    publish_field(self.context, "loaded_mask", self.context.loaded_mask | 1 << slot)
 
     def load_all_kernels(self) -> None:
         self.load_kernels(sum(1 << slot for slot in self._specs))

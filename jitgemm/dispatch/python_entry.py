@@ -14,15 +14,13 @@ from jitgemm.dispatch.request import (
     ABSENT,
     ArrayView,
     CallSite,
-    Flag,
     Request,
     Status,
-    call_handler,
     initialize_request,
     set_prepare_function,
-    submit_request,
 )
-from jitgemm.dispatch.specialization import IS_READY, are_words_equal, get_specialization_state, mix_hash, reduce_hash
+from jitgemm.dispatch.specialization import are_words_equal, mix_hash, reduce_hash
+from jitgemm.dispatch.submit import submit_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import always_inline, atomic_exchange, load_acquire, load_word, never_inline, store_release
@@ -36,8 +34,10 @@ from jitgemm.runtime.cpython import (
     acquire_gil,
     convert_to_scalar_if_0d,
     decref,
+    fetch_exception,
     incref,
     new_array,
+    raise_exception,
     release_gil,
     unbox_integer,
     vectorcall,
@@ -175,9 +175,6 @@ def _run_site(site: int, arguments: int) -> int:
     never_inline()
     request, caller, objects = stack_allocate(Request), stack_allocate(_CallerState), _get_objects()
     initialize_request(request, site)
-    can_specialize = get_specialization_state().pending_state & IS_READY and request.flags & Flag.AUTO_SPECIALIZE
-    if can_specialize and call_handler(request, Status.SPECIALIZATION_PENDING) < 0:
-        return 0
     for operand in range(request.operand_count):
         argument, view = load_word(arguments + 8 * operand), request.operands[operand]
         if argument == objects.none:
@@ -192,8 +189,9 @@ def _run_site(site: int, arguments: int) -> int:
     status = submit_request(request)
     if caller.thread_state:
         acquire_gil(caller.thread_state)
-    if status != Status.DONE:  # the handler has raised an exception
+    if status != Status.DONE:
         decref(caller.new_result)
+        raise_exception(request.exception)
         return 0
     if caller.new_result:
         return caller.new_result if request.result_ndim else convert_to_scalar_if_0d(caller.new_result)
@@ -213,6 +211,7 @@ def _prepare_result(request_address: int) -> int:
             _get_objects().ndarray_type, dtype, request.result_ndim, request.result_shape, 0, 0, 0, 0
         )
         if caller.new_result == 0:
+            request.exception = fetch_exception()
             return Status.PYTHON_ERROR
         _set_view(out, caller.new_result)
     if request.cycles > _MAX_GIL_CYCLES and caller.thread_state == 0:

@@ -7,12 +7,13 @@ from enum import IntEnum
 from typing import Annotated
 
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.intrinsics import always_inline, call_function, load_word, never_inline
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address
+from jitgemm.jit.intrinsics import always_inline, call_function, load_acquire, load_word
+from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_address
 from jitgemm.kernels.context import KernelContext
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.runtime.cpython import call_python
 from jitgemm.runtime.state import get_state
+from jitgemm.spec.shapes import MAX_RANK
 
 MAX_OPERANDS = 66
 ABSENT = -1  # the rank of an operand that is None
@@ -24,7 +25,7 @@ class Status(IntEnum):
     DONE = 0  # the first three are part of the binary interface of `interop/request.py`
     INVALID_SHAPES = 1
     OUT_OF_MEMORY = 2
-    PYTHON_ERROR = 3  # an exception is set
+    PYTHON_ERROR = 3  # the caller must raise `Request.exception`
     SHAPE_REPORTED = 4  # `prepare_function` needed no more than the result's shape
     RESULT_TOO_LARGE = 5
     MISSING_KERNELS = 6  # the site's handler resolves this one and those below, and the call is repeated
@@ -33,6 +34,8 @@ class Status(IntEnum):
     POSSIBLE_SELF_OVERLAP = 9
     REPORT_PLAN = 10
     SPECIALIZATION_PENDING = 11
+    MISSING_COPY_SITE = 12
+    NONFINITE_RESULT = 13  # of a masked attention, which may come from a value that the mask hides
 
 
 class Flag(IntEnum):
@@ -43,11 +46,13 @@ class Flag(IntEnum):
     AUTO_SPECIALIZE = 4  # count the time spent on a shape towards a specialized macrokernel
     PREFER_SPECIALIZED = 8  # a specialized macrokernel may exist even for a small product
     REPORT_PLAN = 16
-    HAS_SCALING = 32  # the remaining ones are set per request
-    READS_C = 64
-    SAME_ADDRESS = 128  # of A and B
-    OUT_IS_VALID = 256  # an exact test has shown that `out` does not overlap itself
-    FOR_SPECIALIZATION = 512
+    C_MAY_BE_OUT = 32  # each element of C is read before that of `out` is written
+    OUT_IS_SEPARATE = 64  # the caller has shown that `out` overlaps no input
+    HAS_SCALING = 128  # the remaining ones are set per request
+    READS_C = 256
+    SAME_ADDRESS = 512  # of A and B
+    OUT_IS_VALID = 1024  # an exact test has shown that `out` does not overlap itself
+    FOR_SPECIALIZATION = 2048
 
 
 class ArrayView(Struct):
@@ -56,6 +61,13 @@ class ArrayView(Struct):
     itemsize: int
     shape: int  # address of `ndim` words
     strides: int
+
+
+class ViewLayout(Struct):
+    """Storage for the shape and strides of an `ArrayView`."""
+
+    shape: Annotated[list[int], MAX_RANK]
+    strides: Annotated[list[int], MAX_RANK]
 
 
 class CallSite(Struct):
@@ -72,6 +84,7 @@ class CallSite(Struct):
     is_shape_fixed: bool  # for a `Plan`: the last two axes of B must have these sizes; a vector's has both
     last_b_size: int
     second_last_b_size: int
+    copy_site: int  # copies a temporary to `out`; 0 until a request needs it
     parameters: int  # address of a struct that `function` defines
 
 
@@ -91,6 +104,7 @@ class Request(Struct):
     plan: int  # address of the `PlannedGemm` that the planner fills, or of a chain's cache entry
     status: int  # for the handler
     missing_kernel_mask: int
+    exception: int  # an owned reference; set with PYTHON_ERROR
     operands: Annotated[list[ArrayView], MAX_OPERANDS]
 
 
@@ -104,6 +118,16 @@ def get_size(view: ArrayView, axis: int) -> int:
 def get_stride(view: ArrayView, axis: int) -> int:
     always_inline()
     return load_word(view.strides + 8 * axis)
+
+
+@jitable
+def set_view_layout(view: ArrayView, layout: ViewLayout, data: int, ndim: int, itemsize: int) -> None:
+    always_inline()
+    view.data = data
+    view.ndim = ndim
+    view.itemsize = itemsize
+    view.shape = get_address(layout.shape)
+    view.strides = get_address(layout.strides)
 
 
 @jitable
@@ -123,34 +147,17 @@ def set_prepare_function(request: Request, function: Callable[[int], int], calle
 
 
 @jitable
-def submit_request(request: Request) -> int:
-    """Run the request, and let the site's handler provide whatever is missing. The GIL may be held or not."""
-    always_inline()
-    status = call_function(cast_to_struct(CallSite, request.site).function, get_address(request))
-    return status if status == Status.DONE or status == Status.SHAPE_REPORTED else _retry_request(request, status)
-
-
-@jitable
-def _retry_request(request: Request, status: int) -> int:
-    never_inline()
-    while not (status == Status.DONE or status == Status.SHAPE_REPORTED or status == Status.PYTHON_ERROR):
-        should_repeat = call_handler(request, status)
-        if should_repeat <= 0:
-            return status if should_repeat == 0 else Status.PYTHON_ERROR
-        status = call_function(cast_to_struct(CallSite, request.site).function, get_address(request))
-    return status
-
-
-@jitable
 def call_handler(request: Request, status: int) -> int:
     request.status = status
-    return call_python(cast_to_struct(CallSite, request.site).handler, get_address(request))
+    handler = cast_to_struct(CallSite, request.site).handler
+    return call_python(handler, get_address(request), get_field_address(request, "exception"))
 
 
 @jitable
 def require_kernels(request: Request, kernel_mask: int) -> int:
     always_inline()
-    request.missing_kernel_mask = kernel_mask & ~cast_to_struct(KernelContext, request.context).loaded_mask
+    context = cast_to_struct(KernelContext, request.context)
+    request.missing_kernel_mask = kernel_mask & ~load_acquire(get_field_address(context, "loaded_mask"))
     return Status.MISSING_KERNELS if request.missing_kernel_mask else Status.DONE
 
 
@@ -160,6 +167,10 @@ def begin_work(request: Request, cycles: int, thread_count: int) -> int:
     always_inline()
     request.cycles = cycles
     status = call_function(request.prepare_function, get_address(request)) if request.prepare_function else Status.DONE
-    if status == Status.DONE and thread_count > 1 and get_state().launch_function == 0:
+    if (
+        status == Status.DONE
+        and thread_count > 1
+        and load_acquire(get_field_address(get_state(), "launch_function")) == 0
+    ):
         return Status.MISSING_WORKER_POOL
     return status

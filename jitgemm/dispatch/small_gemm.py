@@ -7,7 +7,6 @@ from typing import Annotated
 from jitgemm.codegen.params import NO_DIAGONAL, LoopOrder, MacrokernelParams
 from jitgemm.dispatch.request import (
     ABSENT,
-    ArrayView,
     Flag,
     Request,
     Status,
@@ -68,12 +67,7 @@ def try_small_gemm(request: Request, context: KernelContext) -> int:
     if out.ndim != ABSENT:
         if out.ndim != 2 or get_size(out, 0) != m or get_size(out, 1) != n or get_stride(out, 1) != itemsize:
             return NOT_SMALL
-        out_end = out.data + (m - 1) * get_stride(out, 0) + n * itemsize
-        if (
-            get_stride(out, 0) < n * itemsize
-            or _may_overlap(a, out.data, out_end)
-            or _may_overlap(b, out.data, out_end)
-        ):
+        if get_stride(out, 0) < n * itemsize:  # `out` may overlap itself
             return NOT_SMALL
     if volume_bytes >= _MIN_SPECIALIZED_VOLUME_BYTES:
         is_counted = request.flags & Flag.AUTO_SPECIALIZE
@@ -98,18 +92,6 @@ def try_small_gemm(request: Request, context: KernelContext) -> int:
     params.b.address, params.b.row_stride = b.data, get_stride(b, 0)
     params.acc.address, params.acc.row_stride, params.acc.col_stride = out.data, get_stride(out, 0), itemsize
     return call_kernel(context, KernelSlot.MACROKERNEL_N, get_address(params))
-
-
-@jitable
-def _may_overlap(matrix: ArrayView, start: int, end: int) -> bool:
-    always_inline()
-    row_span, col_span = (
-        (get_size(matrix, 0) - 1) * get_stride(matrix, 0),
-        (get_size(matrix, 1) - 1) * get_stride(matrix, 1),
-    )
-    return (row_span | col_span) < 0 or (
-        matrix.data < end and start < matrix.data + row_span + col_span + matrix.itemsize
-    )
 
 
 @jitable

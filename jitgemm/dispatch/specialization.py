@@ -9,8 +9,8 @@ from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
 from jitgemm.dispatch.binding import ResultLayout
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, load_word
-from jitgemm.jit.structs import Struct, get_address
+from jitgemm.jit.intrinsics import always_inline, load_acquire, load_word
+from jitgemm.jit.structs import Struct, get_address, get_field_address
 from jitgemm.kernels.descriptor import GemmDescriptor
 
 SPECIALIZED_SLOT_COUNT = 1024  # at most half are used
@@ -108,7 +108,7 @@ def find_specialized_macrokernel(plan: PlannedGemm) -> int:
     for index in range(_KEY_WORD_COUNT - 1):
         key.hash = mix_hash(key.hash, load_word(get_address(key) + 8 * index))
     slot, kernels = reduce_hash(key.hash, SPECIALIZED_SLOT_COUNT), get_specialization_state().kernels
-    while kernels[slot].function:
+    while load_acquire(get_field_address(kernels[slot], "function")):
         if are_words_equal(get_address(key), get_address(kernels[slot].key), _KEY_WORD_COUNT):
             return kernels[slot].function
         slot = (slot + 1) % SPECIALIZED_SLOT_COUNT
@@ -122,3 +122,9 @@ def are_words_equal(first_address: int, second_address: int, word_count: int) ->
     for index in range(word_count):
         difference |= load_word(first_address + 8 * index) ^ load_word(second_address + 8 * index)
     return difference == 0
+
+
+@jitable
+def is_specialization_pending() -> bool:
+    always_inline()
+    return load_acquire(get_field_address(get_specialization_state(), "pending_state")) & IS_READY != 0

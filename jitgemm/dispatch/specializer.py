@@ -6,8 +6,6 @@ import os
 from dataclasses import replace
 from operator import attrgetter
 
-from numba.core.compiler_lock import global_compiler_lock
-
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
 from jitgemm.dispatch.loader import get_loader_of_context
@@ -21,6 +19,8 @@ from jitgemm.dispatch.specialization import (
     SpecializationKey,
 )
 from jitgemm.jit.compiler import KernelSpec, is_cached, load_function
+from jitgemm.jit.globals import publish_field
+from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.kernels.context import KernelSlot
 from jitgemm.kernels.macrokernel import build_macrokernel
 from jitgemm.planner.sizes import ceil_div, compute_block_size
@@ -43,7 +43,7 @@ _kernels: dict[bytes, bool] = {}  # by SpecializationKey: whether it was automat
 
 def specialize(plan: PlannedGemm, is_automatic: bool = False) -> bool:
     """Make the plan's specialized macrokernel available to all calls. Return False if the limit has been reached."""
-    with global_compiler_lock:
+    with COMPILER_LOCK:
         if bytes(plan.key) not in _kernels:
             if len(_kernels) >= MAX_KERNELS or (is_automatic and sum(_kernels.values()) >= MAX_AUTOMATIC_KERNELS):
                 return False
@@ -51,14 +51,16 @@ def specialize(plan: PlannedGemm, is_automatic: bool = False) -> bool:
             slot = plan.key.hash >> 40
             while (entry := SPECIALIZATION.kernels[slot % SPECIALIZED_SLOT_COUNT]).function:
                 slot += 1
-            entry.key, entry.function, _kernels[bytes(plan.key)] = plan.key, function, is_automatic
+            entry.key = plan.key
+            publish_field(entry, "function", function)
+            _kernels[bytes(plan.key)] = is_automatic
         SPECIALIZATION.statistics[(plan.signature >> 40) % SIGNATURE_SLOT_COUNT].may_be_specialized = True
-        SPECIALIZATION.generation += 1
+        publish_field(SPECIALIZATION, "generation", SPECIALIZATION.generation + 1)
     return True
 
 
 def specialize_pending_plan() -> None:
-    with global_compiler_lock:
+    with COMPILER_LOCK:
         if not SPECIALIZATION.pending_state & IS_READY:
             return
         plan = SPECIALIZATION.pending
@@ -70,7 +72,7 @@ def specialize_pending_plan() -> None:
                 if not specialize(plan, is_automatic=True):
                     SPECIALIZATION.initial_threshold_nanoseconds = NEVER
         finally:
-            SPECIALIZATION.pending_state = 0
+            publish_field(SPECIALIZATION, "pending_state", 0)
 
 
 def _make_spec(key: SpecializationKey) -> KernelSpec:

@@ -7,12 +7,12 @@ from typing import Any
 
 from jitgemm.api.lazy import register_lazy_loader
 from jitgemm.interop import chain_overloads, overloads, threadpool, vector_overloads  # noqa: F401  registers them
+from jitgemm.jit.lock import import_lazily
 
 
 def _load_lazy_function(name: str) -> Callable[..., Any]:
-    from jitgemm.interop import dask_arrays, dask_chains  # imports Dask
-
-    return getattr(dask_chains if name == "chain" else dask_arrays, f"lazy_{name}")
+    module = import_lazily(f"jitgemm.interop.dask_{'chains' if name == 'chain' else 'arrays'}")
+    return getattr(module, f"lazy_{name}")
 
 
 register_lazy_loader(_load_lazy_function)

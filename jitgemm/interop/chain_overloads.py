@@ -57,8 +57,9 @@ def _check_types(subscripts: Any, operands: Any, c: Any, dtype: Any, out: Any, o
     c_type, dtype = get_addend_dtype(product_dtype, product_dtype, c, dtype, 0)
     result = get_chain_dtype(dtypes, c_type, dtype)
     characters, c_character = [x.char for x in dtypes], None if c_type is None else c_type.char
-    out_character, searches_order = get_out_dtype(out, result).char, bool(parse_optimize(order, len(ranks)))
-    return ChainTypes(text, ranks, characters, result.char, out_character, c_character, searches_order), len(output)
+    out_character = get_out_dtype(out, result).char
+    parse_optimize(order, len(ranks))
+    return ChainTypes(text, ranks, characters, result.char, out_character, c_character, True), len(output)
 
 
 def _run_chain(*arguments: Any) -> Any:

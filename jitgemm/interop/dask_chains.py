@@ -54,11 +54,10 @@ def _contract_pairwise(call: ChainCall, terms: list[_Term]) -> da.Array:
     is_short_matrix_chain = call.kind.is_matrix_chain and len(terms) <= MAX_FUSED_LENGTH
     for indices in find_path(call.subscripts, call.sizes, call.optimize, is_short_matrix_chain):
         group, terms = [terms[i] for i in indices], [x for i, x in enumerate(terms) if i not in indices]
-        while len(group) > 1:
-            pair, group = group[:2], group[2:]
-            needed = {*output, *(label for term in group + terms for label in term.labels)}
-            labels = tuple(dict.fromkeys(label for term in pair for label in term.labels if label in needed))
-            group.insert(0, _contract(pair, labels if group or terms else output, operand_dtype, call.result))
+        if len(group) > 1:
+            needed = {*output, *(label for term in terms for label in term.labels)}
+            labels = tuple(dict.fromkeys(label for term in group for label in term.labels if label in needed))
+            group = [_contract(group, labels if terms else output, operand_dtype, call.result)]
         terms += group
     return (terms[0] if terms[0].labels == output else _contract(terms, output, operand_dtype, call.result)).array
 
@@ -69,7 +68,7 @@ def _contract(terms: Sequence[_Term], output: Labels, operand_dtype: np.dtype | 
     letters = dict(zip(dict.fromkeys(label for term in terms for label in term.labels), ascii_letters, strict=False))
     *inputs, result_text = ("".join(map(letters.__getitem__, x)) for x in (*(term.labels for term in terms), output))
     text = f"{','.join(inputs)}->{result_text}"
-    task = partial(_run_einsum, text, operand_dtype or dtype, dtype, True, len(split_labels))
+    task = partial(_run_einsum, text, operand_dtype or dtype, dtype, None, len(split_labels))
     sums = _map_chunks(task, terms, output, split_labels, dtype)
     return _Term(sums.sum(axis=tuple(range(len(split_labels))), dtype=dtype) if split_labels else sums, output)
 
@@ -100,7 +99,7 @@ def _run_einsum(
     operands = list(map(unwrap_chunk, chunks))
     if operand_dtype != dtype:  # the operands are rounded to a half type, but their partial sum is not
         operands = [x.astype(operand_dtype, copy=False) for x in operands]
-    order = optimize if isinstance(optimize, bool) else ["einsum_path", *optimize]
+    order = optimize and ["einsum_path", *optimize]
     result = _as_chunk(einsum_with_cache(serial_cache, text, *operands, dtype=dtype, optimize=order), dtype)
     return result.reshape((1,) * split_count + result.shape)
 

@@ -15,15 +15,16 @@ from jitgemm.dispatch.request import (
     Status,
     initialize_request,
     set_prepare_function,
-    submit_request,
 )
 from jitgemm.dispatch.sites import GemmSite, SitePolicy
+from jitgemm.dispatch.submit import submit_request
 from jitgemm.interop import request as abi
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
 from jitgemm.jit.intrinsics import always_inline, load_word
 from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.runtime.cpython import raise_later
 from jitgemm.targets import get_active_target
 
 _sites: list[tuple[GemmSite, abi.DispatchTable]] = []  # two threads may each make one, and compiled code keeps either
@@ -44,7 +45,7 @@ def get_site_address(
     key = KernelKey(
         get_active_target(), a, b, result, out, c, activation, conjugate_a=conjugate_a, conjugate_b=conjugate_b
     )
-    site = GemmSite(key, SitePolicy(raises_errors=False), Operand.OUT + 1)
+    site = GemmSite(key, SitePolicy(specializes_hot_shapes=False, raises_errors=False), Operand.OUT + 1)
     site.load_all_kernels()
     table = abi.DispatchTable(load_function(KernelSpec(_handle_request)), site.address)
     _sites.append((site, table))
@@ -72,6 +73,7 @@ def _handle_request(address: int) -> int:
     if flags & (abi.HAS_C | abi.SCALES):
         request.operand_count = Operand.C + 1
         operands[Operand.SCALARS].data, operands[Operand.SCALARS].ndim = get_address(caller.alpha), 0
+        operands[Operand.SCALARS].itemsize = 0
         set_view(operands[Operand.C], caller.c)
         if not flags & abi.HAS_C:
             operands[Operand.C].ndim = ABSENT
@@ -81,9 +83,9 @@ def _handle_request(address: int) -> int:
     status = submit_request(request)
     if status == Status.DONE or status == Status.SHAPE_REPORTED:
         return abi.DONE
-    return (
-        abi.BAD_SHAPES if status == Status.INVALID_SHAPES or status == Status.POSSIBLE_SELF_OVERLAP else abi.NO_MEMORY
-    )
+    if status == Status.PYTHON_ERROR:  # from a signal handler; it replaces the error that the caller constructs
+        raise_later(request.exception)
+    return abi.NO_MEMORY if status == Status.OUT_OF_MEMORY or status == Status.RESULT_TOO_LARGE else abi.BAD_SHAPES
 
 
 @jitable

@@ -66,4 +66,4 @@ class DispatchTable(Struct):
     """One per combination of dtypes and options. Only the first field is part of the binary interface."""
 
     function: int  # takes the address of a Request or of a ChainRequest, and returns a status
-    site: int  # the address of a CallSite, or for a chain that of its `_ChainSites`
+    site: int  # the address of a CallSite

@@ -46,7 +46,7 @@ class ChainTypes(NamedTuple):
     result: str
     out: str
     c: str | None
-    optimize: bool
+    optimize: bool  # has no effect
 
 
 def encode_type_code(call: GemmTypes, conjugate_a: bool, conjugate_b: bool) -> int:
@@ -74,7 +74,7 @@ def resolve_chain_types(encoded: str) -> int:
     kind = MULTI_DOT if call.subscripts is None else EINSUM
     subscripts, c = kind.get_subscripts(call.subscripts or "", tuple(call.ranks)), np.dtype(call.c) if call.c else None
     dtypes, result, out = list(map(np.dtype, call.dtypes)), np.dtype(call.result), np.dtype(call.out)
-    return njit_chain_entry.get_table_address(make_chain_key(kind, subscripts, dtypes, result, out, c, call.optimize))
+    return njit_chain_entry.get_table_address(make_chain_key(kind, subscripts, dtypes, result, out, c, None))
 
 
 class ResolutionError(Exception):

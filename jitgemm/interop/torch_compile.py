@@ -10,7 +10,8 @@ import sys
 from contextlib import suppress
 from types import CodeType, FunctionType
 
-_DYNAMO_MODULE = "torch._dynamo"
+from jitgemm.import_hooks import call_after_import
+
 _code_objects: list[CodeType] = []
 
 
@@ -23,8 +24,7 @@ def exclude_from_tracing(*definitions: object) -> None:
             if isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith("jitgemm."):
                 function._torchdynamo_disable = True  # type: ignore[attr-defined]  # a traced caller does not inline it
                 _code_objects.append(function.__code__)
-    if _DYNAMO_MODULE in sys.modules:
-        _skip_code_objects()
+    call_after_import("torch._dynamo", _skip_code_objects)
 
 
 def _skip_code_objects() -> None:
@@ -34,14 +34,3 @@ def _skip_code_objects() -> None:
         strategy = hook._FrameExecStrategy(hook._FrameAction.SKIP, hook._FrameAction.SKIP)
         for code in _code_objects:
             hook.set_code_exec_strategy(code, strategy)
-
-
-class _DynamoImportObserver:
-    """A finder that finds nothing. It notices when Dynamo is imported after jitgemm."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == _DYNAMO_MODULE:
-            _skip_code_objects()
-
-
-sys.meta_path.insert(0, _DynamoImportObserver())

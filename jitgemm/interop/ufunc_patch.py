@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import threading
 from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
-from jitgemm.dispatch import specializer
 from jitgemm.dispatch.request import Flag, Request, Status
 from jitgemm.dispatch.sites import GemmSite, SitePolicy
 from jitgemm.interop.torch_compile import exclude_from_tracing
 from jitgemm.interop.ufunc_loop import FAILED_SITE, LOOP_TABLE, NO_SITE, Loop, load_entry_points
 from jitgemm.interop.ufunc_selection import MIN_FLOAT_VOLUME, MIN_INTEGER_VOLUME, LoopTraits
+from jitgemm.jit.globals import publish_field
+from jitgemm.jit.interrupts import defer_signals
+from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.jit.structs import get_field_offset
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.variants.dense import KernelKey
@@ -33,7 +34,6 @@ _replace_loop_by_signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *
     get_numpy_function_address("_UFUNC_API", 30)
 )
 
-_lock = threading.RLock()
 _patched_indices: list[int] = []
 _sites: dict[int, _LoopSite] = {}  # by loop index; never removed, because another thread may be running one
 
@@ -45,7 +45,7 @@ def patch_numpy() -> AbstractContextManager[object]:
     """
     load_entry_points()
     context = ExitStack()
-    with _lock:
+    with COMPILER_LOCK:
         if not _patched_indices:
             context.callback(unpatch_numpy)
         for index in range(len(_patched_indices), len(_LOOP_KEYS)):
@@ -59,7 +59,7 @@ def patch_numpy() -> AbstractContextManager[object]:
 
 def unpatch_numpy() -> None:
     """Restore NumPy's own loops. It does nothing unless NumPy is patched."""
-    with _lock:
+    with COMPILER_LOCK:
         while _patched_indices:
             index = _patched_indices.pop()
             _replace_loop(index, LOOP_TABLE.loops[index].numpy_function, None)
@@ -90,7 +90,7 @@ class _LoopSite(GemmSite):
         conjugate_a = dtype.kind == "c" and not loop.traits.has_m
         key = KernelKey(get_active_target(), dtype, dtype, dtype, dtype, conjugate_a=conjugate_a)
         super().__init__(key, SitePolicy(raises_errors=False), Operand.OUT + 1)
-        self.struct.flags |= Flag.AUTO_SPECIALIZE * specializer.IS_AUTOMATIC
+        self.struct.flags |= Flag.OUT_IS_SEPARATE  # NumPy has copied an operand that it overlaps
         self._loop = loop
 
     def resolve_status(self, request: Request) -> None:
@@ -104,12 +104,12 @@ class _LoopSite(GemmSite):
 
 def _create_site(index: int) -> int:
     loop = LOOP_TABLE.loops[index]
-    try:
-        site = _sites.get(index) or _sites.setdefault(index, _LoopSite(loop, _LOOP_KEYS[index][1]))
-    except Exception:
-        loop.site = FAILED_SITE
-    else:
-        loop.site = site.address
+    with defer_signals():  # an exception of a signal handler is no failure of the site
+        try:
+            site = _sites.get(index) or _sites.setdefault(index, _LoopSite(loop, _LOOP_KEYS[index][1]))
+            publish_field(loop, "site", site.address)
+        except Exception:
+            loop.site = FAILED_SITE
     return 0
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
-import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,18 +13,16 @@ import numba
 from llvmlite import binding
 from numba.core import config
 from numba.core.codegen import initialize_llvm
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import _nrt_python
 
 from jitgemm.jit.cache import read_entry, write_entry
-from jitgemm.jit.interrupts import defer_interrupt
+from jitgemm.jit.interrupts import defer_signals
+from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.targets import get_llvm_features
 
 F = TypeVar("F", bound=Callable[..., object])
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
-    _lock = global_compiler_lock._lock
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+WordFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)  # makes the address of a kernel callable from Python
 
 
 def jitable(function: F) -> F:
@@ -54,7 +52,7 @@ _addresses: dict[KernelSpec, int] = {}
 def load_function(spec: KernelSpec) -> int:
     """Return the address of the machine code, which stays loaded until the process exits."""
     if spec not in _addresses:
-        with defer_interrupt(), global_compiler_lock:
+        with defer_signals(), COMPILER_LOCK:
             if spec not in _addresses:
                 initialize_llvm()
                 entry = read_entry(spec.cache_key)

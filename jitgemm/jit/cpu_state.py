@@ -14,6 +14,7 @@ _TICKS_PER_NANOSECOND = 2.5  # the x86 time-stamp counter runs at 2 to 4 GHz
 
 # Sticky flags for an invalid operation and for overflow.
 FP_ERROR_FLAGS = 0x9 if _IS_X86 else 0x5
+FP_INEXACT_FLAG = 0x20 if _IS_X86 else 0x10  # NumPy ignores it
 
 
 def _emit_asm(e: ScalarEmitter, instruction: str, constraints: str, *args: ir.Value) -> ir.Value:

@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 from llvmlite import binding
 
-from jitgemm.jit.compiler import jitable
-from jitgemm.jit.intrinsics import declare_symbol
-from jitgemm.jit.structs import Struct, cast_to_struct
+from jitgemm.jit.compiler import KernelSpec, WordFunction, jitable, load_function
+from jitgemm.jit.intrinsics import declare_symbol, store_release
+from jitgemm.jit.structs import Struct, cast_to_struct, get_field_offset
 
 S = TypeVar("S", bound=Struct)
 _ALIGNMENT = 64
@@ -33,3 +33,21 @@ def define_global(name: str, struct_type: type[S]) -> tuple[S, Callable[[], S]]:
         return cast_to_struct(struct_type, get_symbol_address())
 
     return struct_type.from_address(address), get_global
+
+
+class _Publication(Struct):
+    address: int
+    value: int
+
+
+@jitable
+def _store_publication(address: int) -> int:
+    publication = cast_to_struct(_Publication, address)
+    store_release(publication.address, publication.value)
+    return 0
+
+
+def publish_field(struct: Struct, name: str, value: int) -> None:
+    """Set a field with release ordering, for compiled code that reads it with `load_acquire` and without the GIL."""
+    publication = _Publication(ctypes.addressof(struct) + get_field_offset(type(struct), name), value)
+    WordFunction(load_function(KernelSpec(_store_publication)))(ctypes.addressof(publication))

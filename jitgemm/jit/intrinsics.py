@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import types
 from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
@@ -144,3 +144,9 @@ def declare_function(name: str) -> Callable[..., int]:
 
     define.__name__ = name
     return intrinsic(define)
+
+
+def bind_function(name: str, address: int | None) -> Callable[..., int]:
+    """`declare_function` for the C function at `address`. Cached code refers to it by a symbol made of `name`."""
+    binding.add_symbol(f"jitgemm_{name}", address)
+    return declare_function(f"jitgemm_{name}")

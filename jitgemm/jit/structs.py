@@ -166,13 +166,15 @@ def _lower_setitem(context: BaseContext, builder: ir.IRBuilder, signature: Signa
     return context.get_dummy_value()
 
 
-# These four are callable from compiled code only.
+# These are callable from compiled code only.
 if TYPE_CHECKING:
     StructT = TypeVar("StructT", bound=Struct)
 
     def stack_allocate(cls: type[StructT]) -> StructT: ...
     def cast_to_struct(cls: type[StructT], address: int) -> StructT: ...
     def get_address(struct: Struct | Sequence[object]) -> int: ...
+    def get_field_address(struct: Struct, name: str) -> int: ...
+
     def copy_struct(target: StructT, source: StructT) -> None: ...
 
 else:
@@ -193,6 +195,14 @@ else:
     def get_address(typing_context, struct):
         """Return the address of a struct or of an array field."""
         return types.int64(struct), lambda context, builder, signature, args: builder.ptrtoint(args[0], WORD)
+
+    @intrinsic
+    def get_field_address(typing_context, struct, name):
+        """Return the address of the field `name`, which must be a constant."""
+        offset = WORD(get_field_offset(struct.ctype, name.literal_value))
+        return types.int64(struct, name), lambda _, builder, __, args: builder.add(
+            builder.ptrtoint(args[0], WORD), offset
+        )
 
     @intrinsic
     def copy_struct(typing_context, target, source):

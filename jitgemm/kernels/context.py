@@ -38,29 +38,28 @@ class KernelSlot(IntEnum):
 
     PLANNER = 0  # Request
     DRIVER = 1  # GemmArgs
-    TEMPORARY_OUT = 2  # GemmArgs
-    MIRROR = 3  # GemmArgs
-    PACK = 4  # TaskState
-    OUTPUT_STAGE = 5  # TaskState
-    COPY_DISPATCH = 6  # CopyParams
-    UNPACK_B = 7  # TaskState
-    OPERAND_SUMS = 8  # TaskState
-    EPILOGUE = 9  # TaskState
-    ADD_PARTIAL_SUMS = 10  # ReductionParams
-    MACROKERNEL_N = 11  # MacrokernelParams, like the next five
-    MACROKERNEL_K = 12
-    MACROKERNEL_BATCH = 13
-    MACROKERNEL_N_CONVERTING = 14  # widens or decodes B as it loads it
-    MACROKERNEL_K_CONVERTING = 15
-    MACROKERNEL_N_FUSED = 16  # adds C and applies relu in registers
-    COPY_A = 17  # CopyParams, like all that follow
-    COPY_B = 18
-    COPY_C = 19
-    COPY_OUT = 20
-    INTERLEAVE_A = 21
-    INTERLEAVE_B = 22
-    RAW_COPY_B = 23  # without conversion
-    RAW_COPY_OUT = 24
+    MIRROR = 2  # GemmArgs
+    PACK = 3  # TaskState
+    OUTPUT_STAGE = 4  # TaskState
+    COPY_DISPATCH = 5  # CopyParams
+    UNPACK_B = 6  # TaskState
+    OPERAND_SUMS = 7  # TaskState
+    EPILOGUE = 8  # TaskState
+    ADD_PARTIAL_SUMS = 9  # ReductionParams
+    MACROKERNEL_N = 10  # MacrokernelParams, like the next five
+    MACROKERNEL_K = 11
+    MACROKERNEL_BATCH = 12
+    MACROKERNEL_N_CONVERTING = 13  # widens or decodes B as it loads it
+    MACROKERNEL_K_CONVERTING = 14
+    MACROKERNEL_N_FUSED = 15  # adds C and applies relu in registers
+    COPY_A = 16  # CopyParams, like all that follow
+    COPY_B = 17
+    COPY_C = 18
+    COPY_OUT = 19
+    INTERLEAVE_A = 20
+    INTERLEAVE_B = 21
+    RAW_COPY_B = 22  # without conversion
+    RAW_COPY_OUT = 23
 
 
 class OperandTraits(Struct):

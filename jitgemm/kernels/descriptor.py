@@ -65,14 +65,6 @@ class ScratchLayout(Struct):
     partial_sums_bytes: int  # of one task, where K is split
 
 
-class OperandBounds(Struct):
-    """The bytes [min_offset, end_offset) around each operand's address, for the overlap test."""
-
-    min_offsets: Annotated[list[int], OPERAND_COUNT]
-    end_offsets: Annotated[list[int], OPERAND_COUNT]
-    is_c_like_out: bool  # C has the strides of `out`, so it may be `out` itself
-
-
 class GemmDescriptor(Struct):
     """A planned GEMM without the addresses of its operands. Running it does not modify it."""
 
@@ -87,6 +79,7 @@ class GemmDescriptor(Struct):
     cycles: int  # estimated cost on one core
     is_direct: bool  # one call of the macrokernel computes everything
     has_c: bool
+    is_c_like_out: bool  # C has the strides of `out`, so it may be `out` itself
     has_scaling: bool  # alpha, or the beta of a C that is read, is not 1
     has_epilogue: bool  # `KernelSlot.EPILOGUE` runs
     has_fused_epilogue: bool
@@ -98,7 +91,6 @@ class GemmDescriptor(Struct):
     scratch: ScratchLayout
     prepacked_b: PanelLayout
     index_strides: Annotated[list[int], 2]  # of A and B per unit of their index arrays, or 0
-    bounds: OperandBounds
     m_axis: Axis
     n_axis: Axis
     k_axis: Axis

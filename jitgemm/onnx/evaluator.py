@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpFunction, OpRun, RuntimeContextError
 from onnx.reference.ops import load_op
 
+from jitgemm.jit.lock import cached_property
 from jitgemm.onnx.adapters import CORRECTED_OPS, find_adapter
 from jitgemm.onnx.constants import ConstantStore, make_read_only
 from jitgemm.onnx.errors import (

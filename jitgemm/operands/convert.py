@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgemm.jit.lock import import_lazily
 from jitgemm.operands.nested import iterate_leaves
 from jitgemm.spec.shapes import check_no_self_overlap, get_layout
 
@@ -115,9 +116,7 @@ def _view_torch_tensor(name: str, tensor: Any) -> np.ndarray:
     try:
         if tensor.dtype != torch.bfloat16:
             return tensor.numpy()
-        from ml_dtypes import bfloat16
-
-        return tensor.view(torch.int16).numpy().view(bfloat16)
+        return tensor.view(torch.int16).numpy().view(import_lazily("ml_dtypes").bfloat16)
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} is a tensor of {tensor.dtype} that NumPy cannot view: {error}") from None
 

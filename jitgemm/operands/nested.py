@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
+import ctypes
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TypeGuard
@@ -12,7 +12,7 @@ import numpy as np
 from jitgemm.spec.shapes import MAX_RANK
 
 _PLAIN_TYPES = frozenset({bool, int, float, complex, type(None), np.ndarray, *np.sctypeDict.values()})
-_FLAT_SEQUENCE_TYPES = (str, bytes, bytearray, memoryview, range, array)
+_has_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(("PyObject_CheckBuffer", ctypes.pythonapi))
 
 
 def iterate_leaves(x: object) -> Iterator[object]:
@@ -33,4 +33,6 @@ def iterate_leaves(x: object) -> Iterator[object]:
 def _is_nested_sequence(x: object) -> TypeGuard[Sequence[object]]:
     if type(x) is list:
         return True
-    return isinstance(x, Sequence) and not isinstance(x, _FLAT_SEQUENCE_TYPES) and not hasattr(type(x), "__array__")
+    if not isinstance(x, Sequence) or isinstance(x, str | range):
+        return False
+    return not (hasattr(type(x), "__array__") or _has_buffer(ctypes.py_object(x)))

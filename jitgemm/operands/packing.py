@@ -79,18 +79,23 @@ def _quantize_and_pack(b: np.ndarray, bits: int, block_size: int) -> Packed:
     matrix_count, k, n = matrices.shape
     bits, size = _check_quantization(bits, block_size, k)
     zero_point = 1 << bits - 1
-    codes, scale = np.empty(matrices.shape, np.uint8), np.empty((matrix_count, ceil_div(k, size), n), dtype)
+    real = get_accumulator_dtype(dtype)  # a scale is smaller than the weights, so a half type would lose its bits
+    codes, scale = np.empty(matrices.shape, np.uint8), np.empty((matrix_count, ceil_div(k, size), n), real)
     for index in range(scale.shape[1]):
         rows = np.s_[:, index * size : (index + 1) * size]
-        block = matrices[rows].astype(get_accumulator_dtype(dtype))
+        block = matrices[rows].astype(real)
         if not np.isfinite(block).all():
             raise ValueError("b contains NaN or infinity, which bits= cannot represent")
         lowest, highest = block.min(1), block.max(1)
-        scale[:, index] = np.where(highest > -lowest, highest, lowest) / -zero_point
-        divisor = scale[:, index, None].astype(block.dtype)
+        extremes = np.where(highest > -lowest, highest, lowest)
+        with np.errstate(under="ignore"):
+            step = extremes / -zero_point
+            is_rounded_down = np.abs(step * zero_point) < np.abs(extremes)  # only a subnormal step can be
+            scale[:, index] = np.where(is_rounded_down, np.nextafter(step, -extremes), step)
+        divisor = scale[:, index, None]
         steps = np.divide(block, divisor, out=np.zeros_like(block), where=divisor != 0)
         codes[rows] = np.clip(np.rint(steps) + zero_point, 0, 2**bits - 1)
-    return pack_codes(b.shape, codes, scale, None, bits, size)
+    return pack_codes(b.shape, dtype, codes, scale, None, bits, size)
 
 
 def pack_quantized(
@@ -122,11 +127,13 @@ def pack_quantized(
             )
     if codes.max(initial=0) >= 2**bits:
         raise ValueError(f"codes contains {codes.max()}, which does not fit in {bits} bits")
-    return pack_codes(codes.shape, codes.reshape(get_matrices_shape(codes.shape)), scale, zero_point, bits, size)
+    matrices = codes.reshape(get_matrices_shape(codes.shape))
+    return pack_codes(codes.shape, np.dtype(scale.dtype.type), matrices, scale, zero_point, bits, size)
 
 
 def pack_codes(
     shape: tuple[int, ...],
+    dtype: np.dtype,
     codes: np.ndarray,
     scale: np.ndarray,
     zero_point: np.ndarray | None,
@@ -134,13 +141,15 @@ def pack_codes(
     block_size: int,
 ) -> Packed:
     k, default_zero_point = codes.shape[1], 1 << bits - 1
-    scale = scale.astype(scale.dtype.type, copy=False).reshape(get_matrices_shape(scale.shape))
+    scale = scale.astype(get_accumulator_dtype(dtype), copy=False).reshape(get_matrices_shape(scale.shape))
     zero_point = (
         np.full(scale.shape, default_zero_point, np.uint8) if zero_point is None else zero_point.reshape(scale.shape)
     )
     has_zero_points = bool((zero_point != default_zero_point).any())
     # A K that fits in a default block takes the default format, for which `precompile` has loaded the kernels.
     format_block_size = block_size if block_size < k else DEFAULT_BLOCK_SIZE if k <= DEFAULT_BLOCK_SIZE else None
-    panel_format = BlockQuantizedFormat.choose(get_active_target(), scale, has_zero_points, bits, format_block_size)
+    panel_format = BlockQuantizedFormat.choose(
+        get_active_target(), dtype, scale, has_zero_points, bits, format_block_size
+    )
     rows = np.arange(0, k, panel_format.block_k) // block_size
     return create_packed(shape, panel_format, panel_format.panel_width, codes, scale[:, rows], zero_point[:, rows])

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgemm.jit.lock import import_lazily
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.operands.packed import Packed, get_matrices_shape
 from jitgemm.operands.packing import pack, pack_codes
@@ -35,7 +36,7 @@ def reduce_packed(packed: Packed) -> tuple[Any, ...]:
 def _restore_packed(version: int, *fields: Any) -> Packed:
     if version not in (1, 2):
         raise ValueError(f"this Packed was stored in format {version}, which needs a newer jitgemm")
-    import ml_dtypes  # noqa: F401  gives NumPy the name "bfloat16"
+    import_lazily("ml_dtypes")  # gives NumPy the name "bfloat16"
 
     if version == 1:
         name, shape, data = fields
@@ -51,7 +52,7 @@ def _restore_packed(version: int, *fields: Any) -> Packed:
         )
         for data in parameter_data
     )
-    return pack_codes(shape, codes.reshape(matrix_count, k, n), scale.astype(name), zero_point, bits, block_size)
+    return pack_codes(shape, np.dtype(name), codes.reshape(matrix_count, k, n), scale, zero_point, bits, block_size)
 
 
 _restore_packed.__module__ = "jitgemm"  # stored pickles name it there, wherever it moves

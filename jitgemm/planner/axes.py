@@ -39,13 +39,14 @@ def is_orientation_fixed(gemm: GemmDescriptor, context: KernelContext) -> bool:
 def coalesce_axes(gemm: GemmDescriptor, context: KernelContext) -> None:
     """Drop batch axes of size 1, fold those that only one operand has into M or N, merge the others where their
     strides allow it, and put first the one along which blocks should run."""
-    bounds, kept_count, gemm.matrix_count = gemm.bounds, 0, 1
-    if bounds.is_c_like_out:
-        bounds.is_c_like_out = _is_c_like_out(gemm.m_axis) and _is_c_like_out(gemm.n_axis)
+    kept_count = 0
+    gemm.matrix_count = 1
+    if gemm.is_c_like_out:
+        gemm.is_c_like_out = _is_c_like_out(gemm.m_axis) and _is_c_like_out(gemm.n_axis)
     for level in range(gemm.batch_rank):
         axis = gemm.batch_axes[level]
-        if bounds.is_c_like_out:
-            bounds.is_c_like_out = _is_c_like_out(axis)
+        if gemm.is_c_like_out:
+            gemm.is_c_like_out = _is_c_like_out(axis)
         if axis.size == 1 or _try_fold_axis(gemm, context, axis):
             continue
         gemm.matrix_count *= axis.size

@@ -92,14 +92,14 @@ class Contraction:
         terms = list(inputs)
         for indices in path:
             group, terms = [terms[i] for i in indices], [x for i, x in enumerate(terms) if i not in indices]
-            while len(group) > 1:
-                x, y, *group = group
-                needed = {label for tensor in (*group, *terms, out) for label in tensor.strides}
+            if len(group) > 1:
+                x, y = group
+                needed = {label for tensor in (*terms, out) for label in tensor.strides}
                 x, y = self._sum_labels(x, {*needed, *y.strides}), self._sum_labels(y, {*needed, *x.strides})
-                if not (group or terms):
+                if not terms:
                     self._store_product(x, y, out, c)
                     return
-                group.insert(0, self._multiply_to_intermediate(x, y, needed))
+                group = [self._multiply_to_intermediate(x, y, needed)]
             terms += group
         total = self._sum_labels(terms[0], set(out.strides))
         self._store_copy(total, out)

@@ -68,7 +68,7 @@ def _can_fuse_epilogue(gemm: GemmDescriptor, context: KernelContext) -> bool:
         return False
     if not gemm.has_c:
         return True
-    may_overwrite_c = gemm.bounds.is_c_like_out != 0 and gemm.params.k < gemm.k_axis.size
+    may_overwrite_c = gemm.is_c_like_out != 0 and gemm.params.k < gemm.k_axis.size
     return not may_overwrite_c and is_contiguous(gemm.n_axis, context, Operand.C)
 
 

@@ -67,9 +67,7 @@ def is_gathering_profitable(gemm: GemmDescriptor, context: KernelContext) -> boo
     if context.k_pack > 1 or gemm.prepacked_b.width or not context.traits[gemm.rhs].is_native or is_rhs_shared(gemm):
         return False
     is_tiny = max(m, 2 * n, k) <= 2 * tiny_dimension and m <= context.tuning.max_specialized_rows
-    # A temporary for `out` must have the strides of `out`, because no generic macrokernel can take over.
-    is_out_dense = _is_dense(gemm.m_axis, gemm.n_axis, context, Operand.OUT)
-    return is_tiny and is_out_dense and not is_contiguous(gemm.n_axis, context, gemm.rhs)
+    return is_tiny and not is_contiguous(gemm.n_axis, context, gemm.rhs)
 
 
 @jitable

@@ -11,11 +11,10 @@ from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
-from llvmlite import binding
 
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
-from jitgemm.jit.intrinsics import declare_function
-from jitgemm.jit.structs import Struct
+from jitgemm.jit.intrinsics import bind_function, declare_function, never_inline, store_word
+from jitgemm.jit.structs import WORD_BYTES, Struct, cast_to_struct, get_address, stack_allocate
 
 OBJECT_HEADER_BYTES = object.__basicsize__
 _METH_FASTCALL = 0x80
@@ -24,7 +23,9 @@ incref, decref, vectorcall = map(declare_function, ("Py_IncRef", "Py_DecRef", "P
 release_gil, acquire_gil = map(declare_function, ("PyEval_SaveThread", "PyEval_RestoreThread"))
 unbox_integer, _box_integer = map(declare_function, ("PyLong_AsLongLong", "PyLong_FromLongLong"))
 _ensure_gil, _restore_gil = map(declare_function, ("PyGILState_Ensure", "PyGILState_Release"))
-_call_one_argument = declare_function("PyObject_CallOneArg")
+_call_one_argument, _schedule_call = map(declare_function, ("PyObject_CallOneArg", "Py_AddPendingCall"))
+_fetch_error, _normalize_error = map(declare_function, ("PyErr_Fetch", "PyErr_NormalizeException"))
+_set_error, _set_traceback = map(declare_function, ("PyErr_SetObject", "PyException_SetTraceback"))
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -37,13 +38,8 @@ def get_numpy_function_address(table_name: str, index: int) -> int:
     return int(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[index])
 
 
-def _declare_numpy_function(name: str, index: int) -> Callable[..., int]:
-    binding.add_symbol(f"jitgemm_{name}", get_numpy_function_address("_ARRAY_API", index))
-    return declare_function(f"jitgemm_{name}")
-
-
-new_array = _declare_numpy_function("PyArray_NewFromDescr", 94)
-convert_to_scalar_if_0d = _declare_numpy_function("PyArray_Return", 76)
+new_array = bind_function("PyArray_NewFromDescr", get_numpy_function_address("_ARRAY_API", 94))
+convert_to_scalar_if_0d = bind_function("PyArray_Return", get_numpy_function_address("_ARRAY_API", 76))
 
 
 class ArrayObject(Struct):
@@ -92,15 +88,59 @@ def make_builtin(function: Callable[[int, int, int], int], owner: object) -> Cal
     return _new_builtin(_get_method_address(KernelSpec(function)), owner, None)
 
 
+class _ErrorIndicator(Struct):
+    type: int
+    value: int
+    traceback: int
+
+
 @jitable
-def call_python(callable_address: int, argument: int) -> int:
-    """Call a Python function from an integer to a non-negative integer, on any thread. Return -1 if it raises."""
-    gil_state, result = _ensure_gil(), -1
+def call_python(callable_address: int, argument: int, exception_address: int) -> int:
+    """Call a Python function from an integer to a non-negative integer, on any thread.
+
+    If it raises, return -1, and store an owned reference to the exception at `exception_address`.
+    """
+    gil_state = _ensure_gil()
     boxed_argument = _box_integer(argument)
     boxed_result = _call_one_argument(callable_address, boxed_argument) if boxed_argument else 0
-    if boxed_result:
-        result = unbox_integer(boxed_result)
+    result = unbox_integer(boxed_result) if boxed_result else -1
+    if result < 0:
+        store_word(exception_address, fetch_exception())
     decref(boxed_argument)
     decref(boxed_result)
     _restore_gil(gil_state)
     return result
+
+
+@jitable
+def fetch_exception() -> int:
+    """`PyErr_GetRaisedException`, which Python 3.11 lacks."""
+    never_inline()
+    error = stack_allocate(_ErrorIndicator)
+    address = get_address(error)
+    _fetch_error(address, address + WORD_BYTES, address + 2 * WORD_BYTES)
+    _normalize_error(address, address + WORD_BYTES, address + 2 * WORD_BYTES)
+    if error.traceback:
+        _set_traceback(error.value, error.traceback)
+    decref(error.type)
+    decref(error.traceback)
+    return error.value
+
+
+@jitable
+def raise_exception(exception: int) -> int:
+    """Set the error indicator, which takes the reference, and return -1. The GIL must be held."""
+    _set_error(cast_to_struct(ArrayObject, exception).type, exception)
+    decref(exception)
+    return -1
+
+
+@jitable
+def _add_pending_call(function: Callable[[int], int], argument: int) -> None:
+    _schedule_call(function, argument)
+
+
+@jitable
+def raise_later(exception: int) -> None:
+    """Raise `exception` in the next Python code of the main thread, which is where a signal handler raises."""
+    _add_pending_call(raise_exception, exception)

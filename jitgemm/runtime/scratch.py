@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from enum import IntEnum
 
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.intrinsics import atomic_exchange, declare_function, load_word, store_word
+from jitgemm.jit.intrinsics import atomic_exchange, bind_function, load_word, store_word
 from jitgemm.jit.structs import get_address
 from jitgemm.runtime.state import MAX_THREADS, get_state
 
-malloc, free = declare_function("malloc"), declare_function("free")
+# LLVM searches all loaded libraries at each link. On Windows it could take `malloc` and `free` from different runtimes.
+_C_RUNTIME = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+malloc = bind_function("malloc", ctypes.cast(_C_RUNTIME.malloc, ctypes.c_void_p).value)
+free = bind_function("free", ctypes.cast(_C_RUNTIME.free, ctypes.c_void_p).value)
 _MARGIN_BYTES = 256  # holds the header, and lets a vector load start before the buffer or end after it
 _CAPACITY_OFFSET, _ALLOCATION_OFFSET = -128, -120  # header fields
 _MAX_IDLE_BYTES = 16 << 20  # a larger buffer is freed on release

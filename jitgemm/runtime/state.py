@@ -17,7 +17,8 @@ class RuntimeState(Struct):
     launch_function: int  # address of `worker_pool.launch_team`, or 0 until it is loaded
     zero: int  # the value of an operand that is None
     unit_scalars: Annotated[list[int], 6]  # alpha = beta = 1, as `codegen.epilogue.SCALAR_DTYPE`
-    padding: Annotated[list[int], 7]  # keeps the read-mostly fields off the cache lines of `idle_scratch`
+    may_oversubscribe: bool  # NUMBA_NUM_THREADS asks for more threads than there are CPUs
+    padding: Annotated[list[int], 6]  # keeps the read-mostly fields off the cache lines of `idle_scratch`
     idle_scratch: Annotated[list[int], 8 * SCRATCH_SLOT_COUNT]  # one cache line per slot
 
 

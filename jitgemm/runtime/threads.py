@@ -7,16 +7,19 @@ import ctypes
 import multiprocessing
 import operator
 import os
+import signal
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import SupportsIndex
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
 from numba.np.ufunc import parallel
 
-from jitgemm.jit.compiler import KernelSpec, load_function
+from jitgemm.jit.compiler import KernelSpec, WordFunction, load_function
+from jitgemm.jit.globals import publish_field
+from jitgemm.jit.lock import COMPILER_LOCK, import_lazily
+from jitgemm.runtime.os_threads import ASYNCHRONOUS_SIGNALS
 from jitgemm.runtime.quotas import get_cpu_quotas
 from jitgemm.runtime.state import MAX_THREADS, STATE
 from jitgemm.runtime.worker_pool import POOL, build_prange_region, launch_team, stop_hosts
@@ -72,14 +75,18 @@ def start_numba_pool() -> None:
     """Start it on TBB if that is installed and no other layer was chosen."""
     start_method = multiprocessing.get_start_method(allow_none=True)
     _load_tbb()
-    numba.get_num_threads()
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):  # the pool's threads inherit the mask
+            previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ASYNCHRONOUS_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous_mask)
+        numba.get_num_threads()
     multiprocessing.set_start_method(start_method, force=True)  # Numba has fixed it by asking for it
 
 
 @cache
 def _load_tbb() -> bool:
     """Numba does not search the directory where pip installs TBB."""
-    from importlib import metadata
+    metadata = import_lazily("importlib.metadata")
 
     with suppress(metadata.PackageNotFoundError, OSError):
         for file in metadata.files("tbb") or ():
@@ -91,16 +98,16 @@ def _load_tbb() -> bool:
 
 def load_worker_pool() -> None:
     """Make `parallel_for` usable with several threads. The threads start with the first launch that needs them."""
-    with global_compiler_lock:
+    with COMPILER_LOCK:
         if STATE.launch_function:
             return
         if get_executor() != "threads":
             POOL.prange_function = load_function(KernelSpec(build_prange_region, uses_prange=True))
         if hasattr(os, "fork"):
-            stop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(load_function(KernelSpec(stop_hosts)))
+            stop = WordFunction(load_function(KernelSpec(stop_hosts)))
             os.register_at_fork(before=lambda: stop(0))  # TBB cannot shut down for a fork while a host has used it
             atexit.register(stop, 0)
-        STATE.launch_function = load_function(KernelSpec(launch_team))
+        publish_field(STATE, "launch_function", load_function(KernelSpec(launch_team)))
 
 
 def _reset_pool_in_child() -> None:
@@ -114,3 +121,4 @@ def _reset_pool_in_child() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_pool_in_child)
 set_num_threads(_get_default_thread_count())
+STATE.may_oversubscribe = numba.config.NUMBA_NUM_THREADS > numba.config.NUMBA_DEFAULT_NUM_THREADS

@@ -7,8 +7,6 @@ The caller runs tasks too and never waits for a worker to start, so a missing wo
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -28,9 +26,17 @@ from jitgemm.jit.intrinsics import (
     load_acquire,
     store_release,
 )
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_offset, stack_allocate
+from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_address
+from jitgemm.runtime.os_threads import (
+    count_allowed_cpus,
+    get_current_cpu,
+    join_thread,
+    migrate_off_cpu,
+    start_thread,
+    yield_cpu,
+)
 from jitgemm.runtime.parallel import ThreadTeam, run_worker
-from jitgemm.runtime.state import MAX_THREADS
+from jitgemm.runtime.state import MAX_THREADS, get_state
 
 _POLL_NANOSECONDS = 100_000  # after the last team, before the region closes
 _SPIN_NANOSECONDS = 4_000  # before a waiting thread starts to yield its CPU between polls
@@ -39,15 +45,9 @@ _WAKE_CYCLES = 48_000  # the least work, in one call or in a burst of calls, tha
 # `WorkerPool.launch_state` is: launch number << 16 | _IS_OPEN | number of workers inside the team.
 _IS_OPEN, _NEXT_LAUNCH = 1 << 15, 1 << 16
 
-_IS_POSIX, _IS_LINUX = os.name == "posix", sys.platform == "linux"
-_yield_cpu = declare_function("sched_yield" if _IS_POSIX else "SwitchToThread")
-_create_pthread, _start_python_thread = map(declare_function, ("pthread_create", "PyThread_start_new_thread"))
+
 _allocate_lock, _acquire_lock = map(declare_function, ("PyThread_allocate_lock", "PyThread_acquire_lock"))
 _release_lock, _free_lock = map(declare_function, ("PyThread_release_lock", "PyThread_free_lock"))
-_join_pthread = declare_function("pthread_join")
-_get_cpu, _get_affinity, _set_affinity = map(
-    declare_function, ("sched_getcpu", "sched_getaffinity", "sched_setaffinity")
-)
 
 
 @make_intrinsic
@@ -79,41 +79,36 @@ class WorkerPool(Struct):
     burst_cycles: int
     prange_function: int
     is_stopping: int
-    more_padding: Annotated[list[int], 11]
+    max_worker_count: int  # that the CPUs allowed when the threads were started
+    more_padding: Annotated[list[int], 10]
     hosts: Annotated[list[Host], MAX_THREADS]
 
 
-class _CpuSet(Struct):
-    words: Annotated[list[int], 16]
-
-
 POOL, _get_pool = define_global("jitgemm_worker_pool", WorkerPool)
-_IS_BUSY, _IS_STOPPING, _FP_FLAGS = (get_field_offset(WorkerPool, x) for x in ("is_busy", "is_stopping", "fp_flags"))
-_IS_CLOSING, _THREAD = (get_field_offset(Host, name) for name in ("is_closing", "thread"))
 
 
 @jitable
 def launch_team(team_address: int) -> int:
     team, pool = cast_to_struct(ThreadTeam, team_address), _get_pool()
-    if atomic_exchange(get_address(pool) + _IS_BUSY, 1):
+    if atomic_exchange(get_field_address(pool, "is_busy"), 1):
         run_worker(team, 0)
         return 0
     pool.team, pool.team_size, pool.fp_mode, pool.fp_flags = team_address, team.size, get_fp_mode(), 0
-    pool.caller_cpu = _get_cpu() & 0xFFFF if _IS_LINUX else 0
-    atomic_add(get_address(pool), _NEXT_LAUNCH + _IS_OPEN)
+    pool.caller_cpu = get_current_cpu()
+    atomic_add(get_field_address(pool, "launch_state"), _NEXT_LAUNCH + _IS_OPEN)
     is_burst = read_clock() - pool.last_launch_time < _POLL_NANOSECONDS // 2
     pool.burst_cycles = min(team.cycles + (pool.burst_cycles if is_burst else 0), _WAKE_CYCLES)
     if pool.burst_cycles == _WAKE_CYCLES:
         _wake_hosts(pool, team.size - 1)
     run_worker(team, 0)
-    if atomic_add(get_address(pool), -_IS_OPEN) & _IS_OPEN - 1:
+    if atomic_add(get_field_address(pool, "launch_state"), -_IS_OPEN) & _IS_OPEN - 1:
         start_time = read_clock()
-        while load_acquire(get_address(pool)) & _IS_OPEN - 1:
+        while load_acquire(get_field_address(pool, "launch_state")) & _IS_OPEN - 1:
             _wait_briefly(read_clock() - start_time)
     if pool.fp_flags & ~get_fp_flags():
         set_fp_flags(pool.fp_flags | get_fp_flags())
     pool.last_launch_time = read_clock()
-    store_release(get_address(pool) + _IS_BUSY, 0)
+    store_release(get_field_address(pool, "is_busy"), 0)
     return 0
 
 
@@ -122,19 +117,23 @@ def _wait_briefly(elapsed_nanoseconds: int) -> None:
     if elapsed_nanoseconds < _SPIN_NANOSECONDS:
         pause_cpu()
     else:
-        _yield_cpu()
+        yield_cpu()
 
 
 @jitable
 def _wake_hosts(pool: WorkerPool, worker_count: int) -> None:
-    workers_per_host = worker_count if pool.prange_function else 1
+    if worker_count > pool.max_worker_count and not get_state().may_oversubscribe:
+        # An OpenMP runtime or the program may have pinned this thread since the limit was chosen.
+        pool.max_worker_count = max(pool.max_worker_count, count_allowed_cpus() - 1)
+        worker_count = min(worker_count, pool.max_worker_count)
+    workers_per_host = max(worker_count, 1) if pool.prange_function else 1
     for index in range(worker_count // workers_per_host):
         host = pool.hosts[index]
         if host.worker_count < workers_per_host:
             host.first_worker, host.worker_count, host.is_closing = index + 1, workers_per_host, True
         if host.lock == 0:
             _start_host(host, _run_host, _poll_for_teams)
-        elif host.is_blocked and atomic_exchange(get_address(host), 0):
+        elif host.is_blocked and atomic_exchange(get_field_address(host, "is_blocked"), 0):
             _release_lock(host.lock)
 
 
@@ -144,10 +143,7 @@ def _start_host(host: Host, thread_function: Callable[[int], int], poll_function
     host.lock, host.poll_function = _allocate_lock(), poll_function  # type: ignore[assignment]
     if host.lock:
         _acquire_lock(host.lock, 1)
-        if not _IS_POSIX:
-            _start_python_thread(thread_function, get_address(host))
-        elif _create_pthread(get_address(host) + _THREAD, 0, thread_function, get_address(host)) & 0xFFFF:
-            host.thread = 0
+        host.thread = start_thread(thread_function, get_address(host))
 
 
 @jitable
@@ -160,9 +156,9 @@ def _run_host(host_address: int) -> int:
         else:
             _poll_for_teams(host.first_worker)
         if host.worker_count == worker_count:
-            atomic_exchange(host_address, 1)
+            atomic_exchange(get_field_address(host, "is_blocked"), 1)
             is_unseen = pool.launch_state // _NEXT_LAUNCH != host.last_launch and host.first_worker < pool.team_size
-            if not ((is_unseen or pool.is_stopping) and atomic_exchange(host_address, 0)):
+            if not ((is_unseen or pool.is_stopping) and atomic_exchange(get_field_address(host, "is_blocked"), 0)):
                 _acquire_lock(host.lock, 1)
     return 0
 
@@ -184,14 +180,14 @@ def _poll_for_teams(worker_index: int) -> int:
     """Join every team that includes `worker_index`, until the region closes. Its workers leave it together."""
     pool = _get_pool()
     host = pool.hosts[0 if pool.prange_function else worker_index - 1]
-    closing_flag = get_address(host) + _IS_CLOSING
+    closing_flag = get_field_address(host, "is_closing")
     last_launch, idle_start_time = -1, read_clock()
     while not load_acquire(closing_flag):
-        state = load_acquire(get_address(pool))
+        state = load_acquire(get_field_address(pool, "launch_state"))
         if state // _NEXT_LAUNCH != last_launch:
             last_launch = state // _NEXT_LAUNCH
             if worker_index < pool.team_size:
-                _leave_cpu(pool.caller_cpu)
+                migrate_off_cpu(pool.caller_cpu)
                 if state & _IS_OPEN:
                     _join_team(pool, worker_index)
             if pool.prange_function or worker_index < pool.team_size:
@@ -207,46 +203,34 @@ def _poll_for_teams(worker_index: int) -> int:
 @jitable
 def _join_team(pool: WorkerPool, worker_index: int) -> None:
     """While this worker is counted in an open team, the caller waits, so the team's stack frame stays valid."""
-    if atomic_add(get_address(pool), 1) & _IS_OPEN and worker_index < pool.team_size:
+    if atomic_add(get_field_address(pool, "launch_state"), 1) & _IS_OPEN and worker_index < pool.team_size:
         own_mode = get_fp_mode()  # a thread of Numba's pool also runs the user's code
         if own_mode != pool.fp_mode:
             set_fp_mode(pool.fp_mode)
         set_fp_flags(0)
         run_worker(cast_to_struct(ThreadTeam, pool.team), worker_index)
-        atomic_or(get_address(pool) + _FP_FLAGS, get_fp_flags())
+        atomic_or(get_field_address(pool, "fp_flags"), get_fp_flags())
         if own_mode != pool.fp_mode:
             set_fp_mode(own_mode)
-    atomic_add(get_address(pool), -1)
-
-
-@jitable
-def _leave_cpu(cpu: int) -> None:
-    """Linux often wakes a thread on the CPU of its waker, and takes milliseconds to migrate either of them."""
-    if _IS_LINUX and _get_cpu() & 0xFFFF == cpu and cpu < 1024:
-        allowed = stack_allocate(_CpuSet)
-        if _get_affinity(0, 128, get_address(allowed)) & 0xFFFF == 0:
-            original = allowed.words[cpu // 64]
-            allowed.words[cpu // 64] = original & ~(1 << cpu % 64)
-            _set_affinity(0, 128, get_address(allowed))
-            allowed.words[cpu // 64] = original
-            _set_affinity(0, 128, get_address(allowed))
+    atomic_add(get_field_address(pool, "launch_state"), -1)
 
 
 @jitable
 def stop_hosts(_: int) -> int:
     """End and join all hosts. The next launch starts new ones. POSIX only."""
     pool = _get_pool()
-    while atomic_exchange(get_address(pool) + _IS_BUSY, 1):
-        _yield_cpu()
-    atomic_exchange(get_address(pool) + _IS_STOPPING, 1)
+    while atomic_exchange(get_field_address(pool, "is_busy"), 1):
+        yield_cpu()
+    atomic_exchange(get_field_address(pool, "is_stopping"), 1)
     for index in range(MAX_THREADS):
         host = pool.hosts[index]
         if host.thread:
-            if atomic_exchange(get_address(host), 0):
+            if atomic_exchange(get_field_address(host, "is_blocked"), 0):
                 _release_lock(host.lock)
-            _join_pthread(host.thread, 0)
+            join_thread(host.thread, 0)
             _free_lock(host.lock)
             host.thread, host.lock, host.worker_count = 0, 0, 0
     pool.is_stopping = False
-    store_release(get_address(pool) + _IS_BUSY, 0)
+    pool.max_worker_count = 0
+    store_release(get_field_address(pool, "is_busy"), 0)
     return 0

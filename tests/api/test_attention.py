@@ -275,3 +275,35 @@ def test_invalid_arguments_are_rejected(overrides, error, message):
     with pytest.raises(error, match=message):
         attention(**arguments | overrides)
     assert_still_poisoned(out)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("garbage", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("key_length", [20, 900])
+def test_hidden_keys_and_values_do_not_reach_the_result(rng, dtype, garbage, key_length):
+    query = make_random_array(rng, (2, 4, 9, 8), dtype)
+    key, value = make_random_array(rng, (2, 2, 2, key_length, 8), dtype)
+    for options in ({"mask": np.arange(key_length) < 9}, {"is_causal": True}):
+        expected = attention(query, key, value, **options)
+        dirty_key, dirty_value = key.copy(), value.copy()
+        dirty_key[..., 9:, :] = dirty_value[..., 9:, :] = garbage
+        assert_bitwise_equal(attention(query, dirty_key, dirty_value, **options), expected)
+        in_place = query.copy()
+        assert_bitwise_equal(attention(in_place, dirty_key, dirty_value, out=in_place, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_nonfinite_value_reaches_exactly_the_queries_that_see_it(rng, dtype):
+    query, key, value = make_random_array(rng, (3, 12, 4), dtype)
+    expected = attention(query, key, value, is_causal=True)
+    value[3, 0], value[5, 1], value[8, 1], value[10, 2] = np.nan, np.inf, -np.inf, -np.inf
+    expected[3:, 0], expected[5:8, 1], expected[8:, 1], expected[10:, 2] = np.nan, np.inf, np.nan, -np.inf
+    np.testing.assert_array_equal(attention(query, key, value, is_causal=True).astype(float), expected.astype(float))
+
+
+@pytest.mark.parametrize(("head_count", "key_head_count"), [(1001, 1), (1158, 2)])
+def test_many_query_heads_per_key_head(rng, head_count, key_head_count):
+    query = make_random_array(rng, (2, head_count, 3, 8))
+    key, value = make_random_array(rng, (2, 2, key_head_count, 50, 8))
+    mask = rng.random((head_count, 1, 50)) < 0.8
+    assert_attention_close(attention(query, key, value, mask), query, key, value, mask)

@@ -133,3 +133,12 @@ def test_metadata_is_not_dropped(length):
     ]:
         with pytest.raises(error_type, match=message):
             multi_dot([frame] * length + [last], c)
+
+
+@pytest.mark.parametrize("layout", ["transposed", "padded", "reversed", "fortran"])
+@pytest.mark.parametrize("shape", [(70, 70), (300, 5, 5), (40, 33, 33)])
+def test_overlap_with_out_does_not_change_the_bits(rng, layout, shape):
+    make_copy = np.asfortranarray if layout == "fortran" else LAYOUTS[layout]
+    a, b, c = (make_copy(rng.standard_normal(shape, np.float32)) for _ in range(3))
+    expected = multi_dot([a, b, c], out=make_copy(np.zeros(shape, np.float32)))
+    assert np.array_equal(multi_dot([a, b, c], out=b), expected)

@@ -60,3 +60,24 @@ def test_memory_is_flat_over_distinct_shapes_and_dropped_plans():
         return resident_bytes[1] - resident_bytes[0]
 
     assert run_in_subprocess(measure_growth_bytes, JITGEMM_SPECIALIZE=0) < 2 * MIB
+
+
+def test_scratch_is_bounded_for_shared_keys_and_for_einsum_without_a_path():
+    def measure_growth_bytes():
+        import numpy as np
+
+        import jitgemm
+        from tests.support.memory import measure_peak_resident_growth
+
+        queries, out = np.ones((2, 50_000, 1, 8), np.float32)
+        keys, matrices = np.ones((512, 8), np.float32), np.ones((4, 80, 80))
+
+        def compute(size):
+            jitgemm.attention(queries[: size**3], keys, keys, out=out[: size**3])
+            for optimize in (False, ["einsum_path", (0, 1, 2, 3)]):
+                assert jitgemm.einsum("ij,kl,jk,li->", *matrices[:, :size, :size], optimize=optimize) == size**4
+
+        compute(30)
+        return measure_peak_resident_growth(lambda: compute(80))
+
+    assert run_in_subprocess(measure_growth_bytes, JITGEMM_SPECIALIZE=0) < 4 * MIB

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from jitgemm import batch_matmul, gemm
 from tests.support.cases import copy_next_to_guard_pages
-from tests.support.dispatcher import use_cpu_target
+from tests.support.dispatcher import is_planner_bypassed, use_cpu_target
 from tests.support.operands import LAYOUTS, make_exact_array, make_poisoned_array, make_random_array
 from tests.support.reference import assert_bitwise_equal
 
@@ -18,12 +18,14 @@ SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 31, 33, 64, 65, 127, 128, 129]
 def compare_with_planner(rng, dtype, call_count):
     values = make_random_array(rng, (2, 129, 129), dtype)
     layouts = [LAYOUTS[name] for name in ("contiguous", "contiguous", "padded", "transposed", "reversed", "unaligned")]
+    bypass_count = 0
     for m, k, n in rng.choice(SIZES, (call_count, 3)):
         a, b = rng.choice(layouts)(values[0, :m, :k]), rng.choice(layouts)(values[1, :k, :n])
         for *operands, out in copy_next_to_guard_pages(a, b, make_poisoned_array((m, n), dtype)):
-            batch_matmul(*operands, out)
+            bypass_count += is_planner_bypassed(batch_matmul, *operands, out)
         for _ in range(2):  # a batch axis sends the call to the planner
             assert_bitwise_equal(batch_matmul(a[None], b)[0], out)
+    assert bypass_count > call_count // 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int32"])

@@ -11,6 +11,7 @@ import jitgemm
 from jitgemm.dispatch.loader import KernelLoader
 from jitgemm.interop import ufunc_patch
 from jitgemm.interop.ufunc_loop import LOOP_TABLE, NO_SITE
+from tests.support.patching import record_numpy_loop_calls
 from tests.support.process import run_in_subprocess
 
 CORE_SHAPES = {
@@ -215,9 +216,11 @@ def test_overflow_and_invalid_operation_are_reported(dtype, batch_shape, matrix_
     """The large batch uses worker threads. With two batch axes, NumPy calls the loop several times."""
     a, b = np.ones((*batch_shape, 3, 3), dtype), np.ones((batch_shape[-1], 3, 3), dtype)
     a_matrix = a[(matrix_index,) * len(batch_shape)]
-    jitgemm.patch_numpy()
     a_matrix[2] = np.finfo(dtype).max
-    assert get_warnings(np.matmul, a, b) == ["overflow encountered in matmul"]
+    expected = get_warnings(np.matmul, a, b)
+    jitgemm.patch_numpy()
+    assert "overflow encountered in matmul" in expected
+    assert get_warnings(np.matmul, a, b) == expected
     a_matrix[2] = np.inf, -np.inf, 0
     with np.errstate(invalid="raise"), pytest.raises(FloatingPointError, match="invalid value encountered in matmul"):
         np.matmul(a, b)
@@ -230,6 +233,25 @@ def test_propagated_infinity_or_nan_gives_no_warning(value, shape):
     a[-1, -1, -1] = value
     jitgemm.patch_numpy()
     assert get_warnings(np.matmul, a, np.ones(shape)) == []
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize("shape", [(3, 3, 3), (5, 7, 19), (1, 17, 1), (9, 4, 1)])
+def test_special_values_and_warnings_are_numpys(rng, dtype, shape):
+    m, k, n = shape
+    for values in [(np.nan, np.inf), (np.inf, 1), (1, -np.inf), (np.nan, np.nan)]:
+        a = (1 + rng.integers(3, size=(BATCH_SIZE, m, k))).astype(dtype)
+        b = np.full((BATCH_SIZE, k, n), 1 + 1j if np.dtype(dtype).kind == "c" else 1, dtype)
+        a[3, -1, -1], b[7, -1, -1] = values
+        with np.errstate(all="ignore"):
+            expected = a @ b
+        expected_warnings = get_warnings(np.matmul, a, b)
+        with jitgemm.patch_numpy(), np.errstate(all="ignore"):
+            assert reaches_kernels(np.matmul, a, b)
+            np.testing.assert_array_equal((a @ b).view(dtype.lower()), expected.view(dtype.lower()))
+            actual_warnings = get_warnings(np.matmul, a, b)
+        # A BLAS may also warn about the padding lanes of its own real kernels.
+        assert actual_warnings == expected_warnings or (dtype in "fd" and not actual_warnings)
 
 
 @pytest.mark.parametrize("failing_function", ["get_active_target", "load_kernels"])
@@ -251,19 +273,34 @@ def test_failed_compilation_falls_back_and_is_not_repeated(rng, monkeypatch, fai
     assert len(attempts) == 1
 
 
-def test_interrupt_during_first_call_is_raised_and_retry_works(monkeypatch, request):
-    def interrupt(*args):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("error_type", [KeyboardInterrupt, TimeoutError, SystemExit])
+@pytest.mark.parametrize("interrupted_function", ["get_active_target", "load_kernels"])
+def test_exception_of_signal_handler_during_first_call_propagates(
+    monkeypatch, request, error_type, interrupted_function
+):
+    owner = KernelLoader if interrupted_function == "load_kernels" else ufunc_patch
+    original = getattr(owner, interrupted_function)
 
-    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous_handler))
-    jitgemm.patch_numpy()
-    with monkeypatch.context() as context:
-        context.setattr(ufunc_patch, "_sites", {})
-        context.setattr(ufunc_patch, "_LoopSite", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            is_patched()
-    assert is_patched()
+    def raise_error(*args):
+        raise error_type("from the handler")
+
+    def interrupt(*args):
+        monkeypatch.setattr(owner, interrupted_function, original)
+        signal.raise_signal(signal.SIGTERM)
+        return original(*args)
+
+    previous_handler = signal.signal(signal.SIGTERM, raise_error)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous_handler))
+    monkeypatch.setattr(ufunc_patch, "_sites", {})
+    monkeypatch.setattr("jitgemm.dispatch.sites.get_kernel_loader", KernelLoader)  # with no kernel loaded
+    monkeypatch.setattr(owner, interrupted_function, interrupt)
+    a = np.ones((4, BATCH_SIZE, 3, 3))[:, ::2]  # NumPy calls the loop several times
+    with jitgemm.patch_numpy():
+        with pytest.raises(error_type, match="from the handler"):
+            np.matmul(a, a)
+        with record_numpy_loop_calls() as calls:
+            assert (a @ a == 3).all()
+    assert not calls
 
 
 def count_loaded_code():

@@ -5,6 +5,7 @@ from numpy._core.tests import test_multiarray, test_ufunc
 
 import jitgemm
 from jitgemm.interop.ufunc_loop import LOOP_TABLE
+from tests.support.patching import record_numpy_loop_calls
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +14,9 @@ def _patch_numpy():
     with jitgemm.patch_numpy():
         for loop in LOOP_TABLE.loops:
             loop.traits.min_volume = 0
-        yield
+        with record_numpy_loop_calls() as calls:
+            yield
+    assert not calls
 
 
 class TestMatmul(test_multiarray.TestMatmul):

@@ -5,16 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jitgemm.jit.interrupts import defer_interrupt
+from jitgemm.jit.interrupts import defer_signals
 from tests.support.process import run_in_subprocess
+
+
+@pytest.fixture(autouse=True)
+def _install_interrupt_handler():
+    """A background job starts with SIGINT ignored."""
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous_handler)
 
 
 def test_interrupt_is_raised_after_the_outermost_block():
     handler, steps = signal.getsignal(signal.SIGINT), []
 
     def run_nested_blocks():
-        with defer_interrupt():
-            with defer_interrupt():
+        with defer_signals():
+            with defer_signals():
                 signal.raise_signal(signal.SIGINT)
             steps.append("completed")
 
@@ -26,7 +34,7 @@ def test_interrupt_is_raised_after_the_outermost_block():
 
 def test_another_thread_leaves_the_handler_unchanged():
     with ThreadPoolExecutor(1) as executor:
-        handler = executor.submit(defer_interrupt()(signal.getsignal), signal.SIGINT).result()
+        handler = executor.submit(defer_signals()(signal.getsignal), signal.SIGINT).result()
     assert handler is signal.getsignal(signal.SIGINT)
 
 
@@ -49,6 +57,7 @@ def interrupt_first_call():
         InterruptingFinalizer()
         return original(data)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     a = np.ones((2, 2))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(binding.ObjectFileRef, "from_data", load_object_file)

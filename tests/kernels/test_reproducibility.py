@@ -6,9 +6,10 @@ import pytest
 import jitgemm
 from jitgemm.planner.strategy import STRATEGIES
 from tests.support.cases import GemmCase, make_gemm_cases
-from tests.support.dispatcher import record_descriptors, specialize_immediately
+from tests.support.dispatcher import hide_specialized_kernels, record_descriptors, specialize_immediately
 from tests.support.operands import LAYOUTS, make_offset_copy, make_random_array
-from tests.support.reference import assert_bitwise_equal, assert_matmul_close
+from tests.support.process import run_in_subprocess
+from tests.support.reference import assert_bitwise_equal
 
 PARALLEL_CASES = {
     "batch": GemmCase(301, 17, 19, 23),
@@ -23,17 +24,34 @@ PARALLEL_CASES = {
 }
 
 
+def compare_thread_counts(dtype):
+    """Return the largest team of each case."""
+    import numpy as np
+
+    import jitgemm
+    from jitgemm.runtime.worker_pool import POOL
+    from tests.kernels.test_reproducibility import PARALLEL_CASES
+    from tests.support import reference
+
+    team_sizes = []
+    for case in PARALLEL_CASES.values():
+        a, b = case.make_operands(np.random.default_rng(0), dtype)
+        POOL.team_size = 0
+        results = []
+        for thread_count in (1, 2, 3, 16):
+            jitgemm.set_num_threads(thread_count)
+            results.append(jitgemm.batch_matmul(a, b))
+            reference.assert_bitwise_equal(results[-1], results[0])
+        team_sizes.append(POOL.team_size)
+        reference.assert_matmul_close(results[0], a, b.unpack() if case.is_packed else b)
+    return team_sizes
+
+
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("name", PARALLEL_CASES)
-def test_any_thread_count(rng, name, dtype):
-    case = PARALLEL_CASES[name]
-    a, b = case.make_operands(rng, dtype)
-    results = []
-    for thread_count in (1, 2, 3, 16):
-        jitgemm.set_num_threads(thread_count)
-        results.append(jitgemm.batch_matmul(a, b))
-        assert_bitwise_equal(results[-1], results[0])
-    assert_matmul_close(results[0], a, b.unpack() if case.is_packed else b)
+def test_any_thread_count(dtype):
+    team_sizes = run_in_subprocess(compare_thread_counts, dtype, NUMBA_NUM_THREADS=16)
+    assert min(team_sizes) > 3
+    assert max(team_sizes) == 16
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -53,7 +71,7 @@ def test_any_alignment(rng, dtype):
 
 def check_plan_matches_generic_kernel(rng, case, dtype):
     a, b = case.make_operands(rng, dtype)
-    with record_descriptors() as descriptors:
+    with hide_specialized_kernels(), record_descriptors() as descriptors:
         generic_result = jitgemm.batch_matmul(a, b, case.make_poisoned_output(dtype))
     assert not descriptors[0].specialized_macrokernel
     plan = jitgemm.plan(a, b, out=case.make_poisoned_output(dtype))
@@ -62,7 +80,7 @@ def check_plan_matches_generic_kernel(rng, case, dtype):
 
 
 def test_plans_match_generic_kernels_for_every_strategy(rng):
-    cases = make_gemm_cases(np.float32).values()
+    cases = [*make_gemm_cases(np.float32).values(), GemmCase(33, 13, 11, 2)]
     cases = [case._replace(batch_size=case.batch_size * 5) if case.batch_size > 1 else case for case in cases]
     plans = [check_plan_matches_generic_kernel(rng, case, np.float32) for case in cases]
     for name, reason in STRATEGIES.values():

@@ -38,5 +38,5 @@ def test_out_may_be_an_operand(rng, overwritten, step):
     a, b, c = operands = make_exact_array(rng, (3, 500, 4 * step, 4))[:, :, ::step]
     expected, out = a @ b.mT + c, operands[overwritten]
     product = plan(a, b.mT, c, out=out)
-    assert plan_descriptor(gemm, a, b.mT, c, out=out, is_specialized=True).gathers_b == (step == 1)
+    assert plan_descriptor(gemm, a, b.mT, c, out=out, is_specialized=True).gathers_b
     np.testing.assert_array_equal(product(a, b.mT, c, out=out), expected)

@@ -1,6 +1,8 @@
 """A unit, a mask or a tangent is never dropped, whichever argument carries it."""
 
+import ctypes
 from collections import deque
+from collections.abc import Sequence
 from fractions import Fraction
 
 import dask.array as da
@@ -135,3 +137,16 @@ def test_a_dlpack_dtype_that_numpy_lacks_is_a_type_error():
 
     with pytest.raises(TypeError, match=r"b is a DLPack array that NumPy cannot view: .*dtype"):
         batch_matmul(ONES, DLPackArray())
+
+
+def test_sequence_with_a_buffer_is_viewed_without_iteration():
+    @Sequence.register
+    class TypedMemoryView(ctypes.c_double * 3 * 2):
+        """Cython's memoryview is such a sequence."""
+
+        def __iter__(self):
+            pytest.fail("iterated")
+
+    view = TypedMemoryView()
+    as_array("a", view)[1, 2] = 5
+    assert view[1][2] == 5

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jitgemm import batch_matmul, gemm, matmul_integer, pack, pack_quantized, plan, set_num_threads
+from jitgemm.spec.dtypes import get_accumulator_dtype
 from tests.support.cases import copy_next_to_guard_pages
 from tests.support.dispatcher import assert_no_compilation, use_cpu_target
 from tests.support.operands import FLOAT_DTYPES, LAYOUTS, make_exact_array, make_poisoned_array, make_random_array
@@ -19,7 +20,7 @@ FORMAT_2_PATH = Path(__file__).parents[1] / "fixtures" / "packed-format-2.pickle
 
 
 def make_quantized(rng, shape, bits=4, block_size=32, dtype=np.float32, has_zero_point=False):
-    """Return a Packed, and its weights, which are exact before they are rounded to `dtype`."""
+    """Return a Packed, and its weights, which are exact before they are rounded to the accumulator dtype of `dtype`."""
     *batch_shape, k, n = shape
     parameter_shape = (*batch_shape, -(-k // block_size), n)
     codes, scale = rng.integers(0, 2**bits, shape, np.uint8), make_random_array(rng, parameter_shape, dtype) / 2**bits
@@ -27,7 +28,7 @@ def make_quantized(rng, shape, bits=4, block_size=32, dtype=np.float32, has_zero
     zero_point = rng.integers(0, 2**bits, parameter_shape, np.uint8) if has_zero_point else None
     steps = codes.astype(np.float64) - (zero_point[rows] if has_zero_point else 2 ** (bits - 1))
     packed = pack_quantized(codes, scale, zero_point, bits=bits, block_size=block_size)
-    return packed, (steps * scale.astype(np.float64)[rows]).astype(dtype)
+    return packed, (steps * scale.astype(np.float64)[rows]).astype(get_accumulator_dtype(np.dtype(dtype)))
 
 
 def make_lossless(rng, shape, dtype):
@@ -52,7 +53,7 @@ def check_products(rng, make_weights, sizes, a_dtype=np.float32):
         (packed, weights), a = make_weights(rng, (k, n)), make_random_array(rng, (53, k), a_dtype)
         set_num_threads(1)
         expected = batch_matmul(a, packed)
-        assert_matmul_close(expected, a, weights)
+        assert_matmul_close(expected, a, weights, is_b_decoded=True)
         set_num_threads(2)
         for m in (1, 2, 3, 7, 53):
             for rows, out in copy_next_to_guard_pages(a[:m], make_poisoned_array((m, n), expected.dtype)):
@@ -165,6 +166,7 @@ def test_unpack_and_pickle_are_exact(rng, dtype, bits):
         [(0, 3), (3, 0), (0, 5, 3), (1, 1), (33, 7), (2, 1, 300, 67)], [16, 48, 1000], [False, True]
     ):
         packed, weights = make_quantized(rng, shape, bits, block_size, dtype, has_zero_point)
+        weights = weights.astype(dtype)
         for x in (packed, pickle.loads(pickle.dumps(packed)), copy.deepcopy(packed)):
             assert (x.shape, x.dtype, x.nbytes) == (shape, dtype, packed.nbytes)
             assert x.unpack().flags.c_contiguous
@@ -270,3 +272,18 @@ def test_padding_of_k_decodes_to_a_finite_weight():
     packed = pack_quantized(codes, scale, codes[:1], bits=8, block_size=16)
     for m in (1, 53):
         np.testing.assert_array_equal(batch_matmul(np.ones((m, 5), np.float32), packed), np.zeros((m, 3)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("dtype", "magnitude"), [("f2", 3e-6), ("f2", 1e-5), ("f4", 1e-43), (ml_dtypes.bfloat16, 1e-39), ("f8", 1e-322)]
+)
+def test_tiny_weights_are_within_a_quantization_step(rng, dtype, magnitude, bits):
+    weights = (magnitude * rng.uniform(0.5, 1, (32, 5))).astype(dtype)
+    packed = pickle.loads(pickle.dumps(pack(weights, bits=bits)))
+    assert packed.dtype == dtype
+    for values in (packed.unpack(), batch_matmul(np.eye(32, dtype=dtype), packed)):
+        error = np.abs(values.astype(np.longdouble) - weights.astype(np.float64))
+        assert error.max() <= np.longdouble(magnitude) / 2 ** (bits - 1) + float(
+            ml_dtypes.finfo(dtype).smallest_subnormal
+        )

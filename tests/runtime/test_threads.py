@@ -281,3 +281,20 @@ def test_torch_thread_count_is_unchanged(layer_environment):
 
     pytest.importorskip("torch")
     assert run_in_subprocess(get_torch_thread_count_after_call, **layer_environment) == 3
+
+
+@linux_only
+def test_allocator_is_unaffected_by_later_symbols():
+    def multiply_after_another_runtime():
+        import numpy as np
+        from llvmlite import binding
+
+        import jitgemm
+
+        a = np.ones((400, 400), np.float32)
+        jitgemm.batch_matmul(a, a.T.copy().T)
+        binding.add_symbol("free", 1)  # as another C runtime's `free` would be found first
+        binding.add_symbol("malloc", 1)
+        return jitgemm.multi_dot([a, a, a], out=a).min().item()
+
+    assert run_in_subprocess(multiply_after_another_runtime) == 160_000

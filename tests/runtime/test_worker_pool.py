@@ -1,5 +1,6 @@
 """The workers never break the user's own parallel code, a fork or the interpreter's exit."""
 
+import os
 import platform
 import sys
 
@@ -237,3 +238,106 @@ def test_torch_flush_denormal_applies_to_every_thread():
         assert not any(jitgemm.batch_matmul(a, a).view(np.uint32).any() for _ in range(20))
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_workers_take_no_asynchronous_signal(layer_environment):
+    def wait_for_signal():
+        import os
+        import signal
+        import time
+
+        import numpy as np
+
+        import jitgemm
+        from tests.support.threads import assert_runs_in_parallel
+
+        jitgemm.set_num_threads(4)
+        a = np.ones((400, 400), np.float32)
+        assert_runs_in_parallel(lambda: jitgemm.batch_matmul(a, a))
+        assert signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1}) == set()
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(0.05)  # for any thread that would take it
+        return signal.sigwait({signal.SIGUSR1}) == signal.SIGUSR1
+
+    assert run_in_subprocess(wait_for_signal, OPENBLAS_NUM_THREADS=1, **layer_environment)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="has the system call number of x86-64")
+def test_seccomp_filter_that_kills_on_sched_setaffinity():
+    def multiply_under_filter():
+        import ctypes
+        import os
+        import struct
+
+        import numpy as np
+
+        import jitgemm
+        from tests.support.threads import assert_runs_in_parallel
+
+        jitgemm.set_num_threads(2)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that a worker finds itself on the caller's CPU
+        # Load the call's number; kill the process if it is 203; allow the call.
+        instructions = [(0x20, 0, 0, 0), (0x15, 0, 1, 203), (0x06, 0, 0, 0x80000000), (0x06, 0, 0, 0x7FFF0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in instructions))
+        prctl = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *[ctypes.c_void_p] * 4)(("prctl", ctypes.CDLL(None)))
+        assert prctl(38, 1, 0, 0, 0) == 0  # PR_SET_NO_NEW_PRIVS
+        assert prctl(22, 2, struct.pack("HP", len(instructions), ctypes.addressof(code)), 0, 0) == 0  # PR_SET_SECCOMP
+        a = np.ones((400, 400), np.float32)
+        assert_runs_in_parallel(lambda: jitgemm.batch_matmul(a, a))
+        return jitgemm.batch_matmul(a, a).min().item()
+
+    environment = {"NUMBA_NUM_THREADS": 300, "NUMBA_THREADING_LAYER": "workqueue"}
+    assert run_in_subprocess(multiply_under_filter, **environment) == 400
+
+
+def test_no_worker_starts_on_the_only_cpu_of_a_pinned_caller():
+    def count_new_threads():
+        import os
+
+        import numpy as np
+
+        import jitgemm
+
+        a, cpus, counts = np.ones((400, 400), np.float32), os.sched_getaffinity(0), []
+        jitgemm.plan(a, a)
+        for allowed_cpus in ([min(cpus)], cpus):  # as `import torch` pins the main thread under OMP_PROC_BIND
+            os.sched_setaffinity(0, allowed_cpus)
+            thread_count = len(os.listdir("/proc/self/task"))
+            assert (jitgemm.batch_matmul(a, a) == 400).all()
+            counts.append(len(os.listdir("/proc/self/task")) - thread_count)
+        return counts
+
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    assert run_in_subprocess(count_new_threads, NUMBA_NUM_THREADS=2) == [0, 1]
+
+
+def test_fork_while_other_threads_are_in_public_functions():
+    def fork_repeatedly():
+        import pickle
+        import sys
+        import threading
+
+        import numpy as np
+
+        import jitgemm
+        from tests.support.threads import run_in_forked_child
+
+        def call_functions():
+            with jitgemm.patch_numpy():
+                pickle.loads(pickle.dumps(jitgemm.pack(a)))  # imports ml_dtypes
+            jitgemm.pack(a, bits=4)
+            assert jitgemm.einsum("ij,jk,ki", a, a, a) == 27  # imports opt_einsum
+
+        def call_forever():
+            while True:
+                call_functions()
+
+        a = np.ones((3, 3), np.float32)
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=call_forever, daemon=True).start()
+        for _ in range(40):
+            run_in_forked_child(call_functions)
+        return threading.active_count()
+
+    assert run_in_subprocess(fork_repeatedly) == 2

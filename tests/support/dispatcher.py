@@ -8,6 +8,7 @@ import pytest
 
 from jitgemm.api.matmul import default_cache
 from jitgemm.dispatch import specializer
+from jitgemm.dispatch.descriptor_cache import DESCRIPTOR_CACHE
 from jitgemm.dispatch.loader import get_kernel_loader
 from jitgemm.dispatch.request import Flag, Status
 from jitgemm.dispatch.specialization import SPECIALIZATION
@@ -132,3 +133,25 @@ def assert_no_compilation():
     before = count_loaded_kernels()
     yield
     assert count_loaded_kernels() == before
+
+
+def is_planner_bypassed(function, *operands):
+    """Make the call. A plan that it made or used would be in the descriptor cache with the current generation."""
+    SPECIALIZATION.generation += 1
+    generation = SPECIALIZATION.generation
+    function(*operands)
+    return all(entry.key.words[2] < generation for entry in DESCRIPTOR_CACHE.entries)
+
+
+@contextmanager
+def hide_specialized_kernels():
+    """As if no earlier test had specialized a shape."""
+    statistics = np.frombuffer(SPECIALIZATION.statistics, np.uint8)
+    saved_statistics = statistics.copy()
+    statistics[:] = 0
+    SPECIALIZATION.generation += 1
+    try:
+        yield
+    finally:
+        statistics[:] = saved_statistics
+        SPECIALIZATION.generation += 1

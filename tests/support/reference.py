@@ -40,15 +40,16 @@ def _compute_integer_gemm(a, b, c, alpha, beta, dtype):
     return result.astype(dtype)
 
 
-def assert_matmul_close(result, a, b, c=None, *, alpha=1, beta=1, activation=None, dtype=None):
+def assert_matmul_close(result, a, b, c=None, *, alpha=1, beta=1, activation=None, dtype=None, is_b_decoded=False):
     """Assert that `result` is `activation(alpha * a @ b + beta * c)` computed in `dtype` (default: `result.dtype`).
 
     Integers and bools must be equal. Floats may differ by a few rounding errors of the terms in the
-    accumulator dtype, plus one rounding to `dtype`.
+    accumulator dtype, plus one rounding to `dtype`. Decoded weights are not rounded to a half `dtype`.
     """
     result = np.asarray(result)
     dtype = np.dtype(result.dtype if dtype is None else dtype)
-    a, b = np.asarray(a).astype(dtype), np.asarray(b).astype(dtype)
+    a = np.asarray(a).astype(dtype)
+    b = np.asarray(b).astype(np.float32 if is_b_decoded and dtype in HALF_DTYPES else dtype)
     c = None if c is None or beta == 0 else np.asarray(c)
     if dtype.kind in "biu":
         expected = (

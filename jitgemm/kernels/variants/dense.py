@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -20,6 +19,7 @@ from jitgemm.codegen.microkernel import (
     get_tile_limits,
 )
 from jitgemm.jit.compiler import KernelSpec
+from jitgemm.jit.lock import cached_property
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, OperandTraits, PrepackedTraits
 from jitgemm.kernels.copy import build_copy, build_copy_dispatch, build_interleave
 from jitgemm.kernels.driver import run_driver
@@ -28,7 +28,6 @@ from jitgemm.kernels.mirror import mirror_upper_triangle
 from jitgemm.kernels.output_stage import build_reduction, build_scale_epilogue, run_output_stage
 from jitgemm.kernels.packing import pack_block
 from jitgemm.kernels.prepacked import PanelFormat, unpack_rows
-from jitgemm.kernels.temporary_out import run_with_temporary_out
 from jitgemm.kernels.tuning import get_tuning
 from jitgemm.targets import CpuTarget
 
@@ -135,7 +134,6 @@ class KernelDescriptor:
         specs = {slot: KernelSpec(build_macrokernel, (x,)) for slot, x in self.microkernels.items()}
         specs |= {
             KernelSlot.DRIVER: KernelSpec(run_driver),
-            KernelSlot.TEMPORARY_OUT: KernelSpec(run_with_temporary_out),
             KernelSlot.PACK: KernelSpec(pack_block),
             KernelSlot.OUTPUT_STAGE: KernelSpec(run_output_stage),
             KernelSlot.COPY_DISPATCH: KernelSpec(build_copy_dispatch),

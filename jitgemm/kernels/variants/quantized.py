@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -19,6 +18,7 @@ from jitgemm.codegen.requantize import COLUMN_TERM_COUNT, RequantizeEpilogue
 from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.compiler import KernelSpec, jitable
 from jitgemm.jit.intrinsics import load_byte, load_word
+from jitgemm.jit.lock import cached_property
 from jitgemm.jit.structs import Struct, cast_to_struct, copy_struct, get_address, stack_allocate
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_context

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from jitgemm.codegen.element import Element
 from jitgemm.codegen.microkernel import MEDIUM_TILE_ROWS, Microkernel
 from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.compiler import KernelSpec
+from jitgemm.jit.lock import cached_property
 from jitgemm.jit.structs import cast_to_struct
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, PrepackedTraits
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState
@@ -33,7 +33,7 @@ _MIN_SIGNED_SCALE = 2.0**28  # in units of the smallest normal number: `BlockDec
 
 @dataclass(frozen=True, kw_only=True)
 class BlockQuantizedFormat(PanelFormat):
-    """The layout that `BlockDecoder` reads. `dtype` is that of the scales, and a word holds `k_pack` codes."""
+    """The layout that `BlockDecoder` reads. Scales are float32 or float64, and a word holds `k_pack` codes."""
 
     panel_width: int
     block_k: int  # divides the user's block size; the scales of a larger block are repeated
@@ -41,15 +41,21 @@ class BlockQuantizedFormat(PanelFormat):
 
     @classmethod
     def choose(
-        cls, target: CpuTarget, scale: np.ndarray, has_zero_points: bool, bits: int, block_size: int | None
+        cls,
+        target: CpuTarget,
+        dtype: np.dtype,
+        scale: np.ndarray,
+        has_zero_points: bool,
+        bits: int,
+        block_size: int | None,
     ) -> BlockQuantizedFormat:
         """`block_size` is None for one scale per column."""
-        real = get_accumulator_dtype(scale.dtype)
+        real = get_accumulator_dtype(dtype)
         header_row_bytes = target.vector_bytes * (target.register_count // 8)  # the width of a full tile
-        magnitudes = np.abs(scale.astype(real))
+        magnitudes = np.abs(scale)
         has_tiny_scales = np.any((magnitudes > 0) & (magnitudes < np.finfo(real).tiny * _MIN_SIGNED_SCALE))
         return cls(
-            scale.dtype,
+            dtype,
             32 // bits,
             panel_width=header_row_bytes // real.itemsize,
             block_k=math.gcd(
