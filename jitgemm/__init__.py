@@ -13,8 +13,8 @@ from jitgemm.api.precompile import precompile
 from jitgemm.api.quantized import matmul_integer, qlinear_matmul
 from jitgemm.api.tensordot import tensordot
 from jitgemm.api.vector_products import matvec, vecdot, vecmat
+from jitgemm.interop.numpy.patch import patch_numpy, unpatch_numpy
 from jitgemm.interop.torch_compile import exclude_from_tracing as _exclude_from_tracing
-from jitgemm.interop.ufunc_patch import patch_numpy, unpatch_numpy
 from jitgemm.jit.lock import import_lazily as _import_lazily
 from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack, pack_quantized

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from jitgemm.api.arguments import compute_into
 from jitgemm.api.matmul import default_cache
 from jitgemm.api.scalars import ScalarFlag, as_number, encode_scalars
-from jitgemm.dispatch.composite_sites import AttentionSite, NonfiniteResultError
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_labels
+from jitgemm.operations.attention.site import AttentionSite, NonfiniteResultError
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_result_dtype, is_real_float
 from jitgemm.spec.shapes import Shape, can_broadcast_to, infer_gemm_shape
 

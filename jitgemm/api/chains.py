@@ -21,9 +21,9 @@ from jitgemm.api.arguments import (
 from jitgemm.api.lazy import as_array_or_lazy, get_lazy_function, has_lazy_operand
 from jitgemm.api.matmul import default_cache
 from jitgemm.api.scalars import convert_addend
-from jitgemm.dispatch.composite_sites import ChainKey, ChainSite
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.operands.labels import check_labels
+from jitgemm.operations.chain.site import ChainKey, ChainSite
 from jitgemm.planner.contraction_order import Optimize
 from jitgemm.spec.dtypes import check_cast, check_epilogue, get_result_dtype, has_kernel, promote_dtypes
 from jitgemm.spec.shapes import Shape

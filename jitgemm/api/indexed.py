@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jitgemm.api.arguments import as_canonical_dtype, as_out_array, as_rhs, check_out_array, compute_into, unwrap_out
 from jitgemm.api.matmul import default_cache, make_kernel_key, matmul_with_cache
-from jitgemm.dispatch.composite_sites import GroupedSite
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.dispatch.sites import GemmSite
+from jitgemm.dispatch.gemm.site import GemmSite
 from jitgemm.kernels.context import Operand
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_labels
 from jitgemm.operands.packed import Packed, check_not_transposed
+from jitgemm.operations.grouped import GroupedSite
 from jitgemm.spec.dtypes import get_result_dtype, has_kernel
 from jitgemm.spec.shapes import MAX_RANK, Shape, infer_gemm_shape
 

@@ -22,9 +22,10 @@ from jitgemm.api.fallback import compute_gemm_with_numpy
 from jitgemm.api.lazy import get_lazy_function, has_lazy_operand
 from jitgemm.api.scalars import ScalarFlag, as_number, convert_addend, encode_scalars, format_fraction_error
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.dispatch.sites import GemmSite, Layouts
+from jitgemm.dispatch.gemm.site import GemmSite
+from jitgemm.dispatch.sites import Layouts
 from jitgemm.kernels.context import Operand
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_matmul_labels
 from jitgemm.operands.packed import Packed, check_not_transposed

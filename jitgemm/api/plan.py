@@ -14,11 +14,12 @@ from jitgemm.api.matmul import gemm_with_cache, matmul_with_cache
 from jitgemm.api.plan_pickling import restore_operand, store_operand
 from jitgemm.api.scalars import ScalarFlag, as_number, convert_addend, encode_scalars
 from jitgemm.dispatch.dispatch_cache import PlannedDispatchCache
-from jitgemm.dispatch.explain import explain_plan, get_kernel_name
-from jitgemm.dispatch.sites import GemmSite, Layouts, Site
-from jitgemm.dispatch.specialization import PlannedGemm
+from jitgemm.dispatch.gemm.explain import explain_plan, get_kernel_name
+from jitgemm.dispatch.gemm.site import GemmSite
+from jitgemm.dispatch.sites import Layouts, Site
+from jitgemm.dispatch.specialization.state import PlannedGemm
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.variants import list_format_variants
-from jitgemm.kernels.variants.dense import KernelKey
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.packed import Packed
 from jitgemm.spec.dtypes import Activation, get_canonical_activation, has_kernel
@@ -70,9 +71,9 @@ class _FixedDispatchCache(PlannedDispatchCache):
                 "only M and the batch sizes may differ"
             )
 
-    def adopt_site(self, site: Site) -> None:
+    def register_site(self, site: Site) -> None:
         assert isinstance(site, GemmSite)
-        super().adopt_site(site)
+        super().register_site(site)
         site.struct.is_shape_fixed = True
         site.struct.second_last_b_size, site.struct.last_b_size = self._shapes[1][-2:][0], self._shapes[1][-1]
         site.shape_checks.append(self._check_layouts)

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jitgemm.jit.lock import import_lazily
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.operands.packed import Packed, get_matrices_shape
 from jitgemm.operands.packing import pack, pack_codes
-from jitgemm.planner.sizes import ceil_div
 
 StoredOperand = tuple[Any, ...] | None
 

@@ -21,7 +21,7 @@ from jitgemm.spec.dtypes import ACTIVATIONS, has_kernel, is_real_float
 
 
 class _LoadingDispatchCache(DispatchCache):
-    def adopt_site(self, site: Site) -> None:
+    def register_site(self, site: Site) -> None:
         site.load_all_kernels()
 
 

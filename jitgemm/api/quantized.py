@@ -12,7 +12,8 @@ from jitgemm.api.arguments import are_identical, as_out_array, as_rhs, call_with
 from jitgemm.api.matmul import default_cache, make_kernel_key
 from jitgemm.api.parameters import as_bias, as_scale, as_y_scale, as_zero_point, check_parameter_shape
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.dispatch.sites import GemmSite, Layouts
+from jitgemm.dispatch.gemm.site import GemmSite
+from jitgemm.dispatch.sites import Layouts
 from jitgemm.kernels.context import Operand
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_quantized_labels

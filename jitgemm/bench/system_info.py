@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 
 from jitgemm import __version__
 from jitgemm.dispatch.loader import get_kernel_loader
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.threads import get_executor, get_num_threads
 from jitgemm.targets import get_active_target
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from timeit import Timer
 
-from jitgemm.dispatch.specializer import COMPILE_SECONDS
+from jitgemm.dispatch.specialization.specializer import COMPILE_SECONDS
 
 WINDOW_SECONDS = 0.1
 WARM_UP_SECONDS = 2.5 * COMPILE_SECONDS

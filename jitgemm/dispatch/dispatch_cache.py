@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgemm.dispatch.python_entry import SiteAddress, SiteTableEntry, SiteTableOwner, call_from_python
 from jitgemm.dispatch.sites import Site, SitePolicy
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import make_builtin
 from jitgemm.runtime.state import MAX_THREADS
 from jitgemm.spec.shapes import Shape
@@ -35,7 +35,7 @@ class DispatchCache:
     def check_call(self, key: KernelKey, a_shape: Shape, b_shape: Shape) -> None:
         """Raise if a GEMM of these types may not go through this cache."""
 
-    def adopt_site(self, site: Site) -> None:
+    def register_site(self, site: Site) -> None:
         """Called with each new site before its first call."""
 
     def _create_table_and_call(self, *arguments: object) -> Any:
@@ -50,7 +50,7 @@ class DispatchCache:
             site = arguments[-1](self, *arguments[:-1])
             if not isinstance(site, Site):
                 return site
-            self.adopt_site(site)
+            self.register_site(site)
             references.append([site, *(x for x in arguments if not hasattr(x, "shape") or isinstance(x, np.dtype))])
             if len(references) == capacity // 2:
                 self._replace_table(min(4 * capacity, _MAX_CAPACITY))
@@ -70,7 +70,7 @@ class PlannedDispatchCache(DispatchCache):
         self.policy = SitePolicy(is_planned=True, specializes_hot_shapes=False)
         self._has_site = False
 
-    def adopt_site(self, site: Site) -> None:
+    def register_site(self, site: Site) -> None:
         site.load_all_kernels()
         if not self._has_site:
             site.specialize_next_call()

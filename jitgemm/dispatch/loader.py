@@ -5,27 +5,27 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
-from jitgemm.dispatch.planning import plan_request
+from jitgemm.dispatch.gemm.planning import plan_request
 from jitgemm.jit.compiler import KernelSpec, load_function
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.lock import COMPILER_LOCK, cached_property
 from jitgemm.kernels.context import KernelSlot
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.variants import select_variant
-from jitgemm.kernels.variants.dense import KernelKey
 
 _loaders_by_context: dict[int, KernelLoader] = {}
 
 
 class KernelLoader:
     def __init__(self, key: KernelKey) -> None:
-        self.descriptor = select_variant(key)
-        self.context = self.descriptor.create_context()
+        self.variant = select_variant(key)
+        self.context = self.variant.create_context()
         self.context_address = ctypes.addressof(self.context)
         _loaders_by_context[self.context_address] = self
 
     @cached_property
     def _specs(self) -> dict[KernelSlot, KernelSpec]:
-        return {KernelSlot.PLANNER: KernelSpec(plan_request)} | self.descriptor.list_specs()
+        return {KernelSlot.PLANNER: KernelSpec(plan_request)} | self.variant.list_specs()
 
     def load_kernels(self, kernel_mask: int) -> None:
         for slot in KernelSlot:

@@ -19,7 +19,7 @@ from jitgemm.dispatch.request import (
     initialize_request,
     set_prepare_function,
 )
-from jitgemm.dispatch.specialization import are_words_equal, mix_hash, reduce_hash
+from jitgemm.dispatch.specialization.state import are_words_equal, mix_hash, reduce_hash
 from jitgemm.dispatch.submit import submit_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global

@@ -22,7 +22,7 @@ ABSENT = -1  # the rank of an operand that is None
 class Status(IntEnum):
     """What a site's function returns. After any status but DONE, `out` is unwritten or will be written again."""
 
-    DONE = 0  # the first three are part of the binary interface of `interop/request.py`
+    DONE = 0  # the first three are part of the binary interface of `interop/numba/abi.py`
     INVALID_SHAPES = 1
     OUT_OF_MEMORY = 2
     PYTHON_ERROR = 3  # the caller must raise `Request.exception`

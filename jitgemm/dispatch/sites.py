@@ -6,7 +6,6 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -14,24 +13,20 @@ from numba.core import config
 
 from jitgemm.codegen.copy_emitter import CopyEmitter
 from jitgemm.codegen.element import Element
-from jitgemm.dispatch import specializer
-from jitgemm.dispatch.array_copy import CopyKernels, run_copy
-from jitgemm.dispatch.gemm import run_gemm
-from jitgemm.dispatch.loader import get_kernel_loader, get_loader_of_context
+from jitgemm.dispatch.copy import CopyKernels, run_copy
+from jitgemm.dispatch.loader import get_loader_of_context
 from jitgemm.dispatch.request import ABSENT, CallSite, Flag, Request, Status
-from jitgemm.dispatch.specialization import PlannedGemm
-from jitgemm.jit.compiler import KernelSpec, WordFunction, load_function
+from jitgemm.dispatch.specialization import specializer
+from jitgemm.jit.compiler import KernelSpec, load_function
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.interrupts import defer_signals
 from jitgemm.jit.lock import cache_forever
 from jitgemm.jit.structs import Struct
-from jitgemm.kernels.context import KernelSlot, Operand
+from jitgemm.kernels.context import Operand
 from jitgemm.kernels.copy import build_copy, build_copy_dispatch
-from jitgemm.kernels.variants import list_format_variants
-from jitgemm.kernels.variants.dense import KernelKey
 from jitgemm.runtime.state import MAX_THREADS
 from jitgemm.runtime.threads import load_worker_pool
-from jitgemm.spec.shapes import Layout, check_allocatable, check_no_self_overlap
+from jitgemm.spec.shapes import Layout, check_no_self_overlap
 from jitgemm.targets import CpuTarget, get_active_target
 
 Layouts = Sequence[Layout | None]  # by operand
@@ -139,68 +134,6 @@ def get_copy_site(target: CpuTarget, source: np.dtype, result: np.dtype) -> Site
     site = Site(run_copy, SitePolicy(), Operand.OUT + 1, result)
     site.set_parameters(CopyKernels(load_function(KernelSpec(build_copy_dispatch)), load_copy(target, source, result)))
     return site
-
-
-class GemmSite(Site):
-    """A site of `run_gemm`. Each of its `shape_checks` raises for invalid shapes, and may return the result's."""
-
-    def __init__(
-        self,
-        key: KernelKey,
-        policy: SitePolicy,
-        operand_count: int,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-        check_shapes: Callable[[Layouts], object] = lambda _: None,
-    ) -> None:
-        super().__init__(run_gemm, policy, operand_count, key.result, key.out)
-        self.key, self.shape_checks = key, [check_shapes]
-        self.on_plan: Callable[[PlannedGemm], None] = lambda _: None
-        loader, small_k_loader = (get_kernel_loader(x) for x in _list_k_variants(key))
-        self.struct.context, self.struct.small_k_context = loader.context_address, small_k_loader.context_address
-        self.struct.flags |= Flag.TRANSPOSE_A * transpose_a | Flag.TRANSPOSE_B * transpose_b
-        self.struct.flags |= Flag.C_MAY_BE_OUT * (not key.has_zero_points)
-
-    def load_all_kernels(self) -> None:
-        super().load_all_kernels()
-        for key in {variant for x in list_format_variants(self.key) for variant in _list_k_variants(x)}:
-            get_kernel_loader(key).load_all_kernels()
-
-    def specialize_next_call(self) -> None:
-        """That call also passes its plan to `on_plan`, before it writes anything."""
-        self.struct.flags |= Flag.REPORT_PLAN
-
-    def check_shapes(self, layouts: Layouts) -> None:
-        for check in self.shape_checks:
-            if isinstance(shape := check(layouts), tuple):
-                check_allocatable(shape, self.result_dtype)
-
-    def resolve_status(self, request: Request) -> None:
-        if request.status != Status.REPORT_PLAN:
-            return super().resolve_status(request)
-        plan = self.plan_request(request, Flag.FOR_SPECIALIZATION)
-        if plan.signature:
-            specializer.specialize(plan)
-        self.struct.flags &= ~Flag.REPORT_PLAN
-        request.flags &= ~Flag.REPORT_PLAN
-        self.on_plan(self.plan_request(request))
-
-    def plan_request(self, request: Request, flags: int = 0) -> PlannedGemm:
-        loader, plan = get_loader_of_context(request.context), PlannedGemm()
-        loader.load_kernels(1 << KernelSlot.PLANNER)
-        run_planner = WordFunction(loader.context.kernel_table[KernelSlot.PLANNER])
-        request.plan, request.flags = ctypes.addressof(plan), request.flags | flags
-        while status := run_planner(ctypes.addressof(request)):
-            request.status = status
-            super().resolve_status(request)
-        request.flags &= ~flags
-        return plan
-
-
-def _list_k_variants(key: KernelKey) -> tuple[KernelKey, KernelKey]:
-    """Return the keys for a large K and for a small one. They are equal unless the arithmetic differs."""
-    is_fixed = key.b_format is not None or key.has_zero_points or get_kernel_loader(key).context.k_pack == 1
-    return key, key if is_fixed else replace(key, is_small_k=True)
 
 
 def get_layouts(request: Request) -> list[Layout | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitgemm.dispatch.overlap import overlaps_input, run_with_temporary_out
 from jitgemm.dispatch.request import ABSENT, CallSite, Flag, Request, Status, call_handler
-from jitgemm.dispatch.specialization import is_specialization_pending
+from jitgemm.dispatch.specialization.state import is_specialization_pending
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, call_function, never_inline
 from jitgemm.jit.structs import cast_to_struct, get_address

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jitgemm.api.lazy import register_lazy_loader
-from jitgemm.interop import chain_overloads, overloads, threadpool, vector_overloads  # noqa: F401  registers them
+from jitgemm.interop import overloads, threadpool, vector_overloads  # noqa: F401  registers them
+from jitgemm.interop.numba import overloads as chain_overloads  # noqa: F401
 from jitgemm.jit.lock import import_lazily
 
 
 def _load_lazy_function(name: str) -> Callable[..., Any]:
-    module = import_lazily(f"jitgemm.interop.dask_{'chains' if name == 'chain' else 'arrays'}")
+    module = import_lazily(f"jitgemm.interop.dask.{'graph' if name == 'chain' else 'epilogue'}")
     return getattr(module, f"lazy_{name}")
 
 

@@ -12,17 +12,8 @@ from numba.extending import overload, register_jitable
 
 from jitgemm.api.matmul import batch_matmul, gemm
 from jitgemm.api.scalars import format_fraction_error
-from jitgemm.interop import prange_errors  # noqa: F401  registers its rewrite pass
-from jitgemm.interop.intrinsics import (
-    borrow_array,
-    get_meminfo_address,
-    make_tuple_reader,
-    restore_meminfo,
-    store_array,
-    store_scalar,
-)
-from jitgemm.interop.numba_types import NOT_CONSTANT, check_gemm_types, get_array_dtype, get_constant, is_absent
-from jitgemm.interop.request import (
+from jitgemm.interop.numba import prange_errors  # noqa: F401  registers its rewrite pass
+from jitgemm.interop.numba.abi import (
     BAD_SHAPES,
     HAS_C,
     NO_MEMORY,
@@ -34,6 +25,15 @@ from jitgemm.interop.request import (
     DispatchTable,
     Request,
     Scalar,
+)
+from jitgemm.interop.numba.arguments import NOT_CONSTANT, check_gemm_types, get_array_dtype, get_constant, is_absent
+from jitgemm.interop.numba.intrinsics import (
+    borrow_array,
+    get_meminfo_address,
+    make_tuple_reader,
+    restore_meminfo,
+    store_array,
+    store_scalar,
 )
 from jitgemm.interop.resolver import ResolutionError, encode_type_code, make_table_getter
 from jitgemm.jit.intrinsics import call_function

@@ -20,7 +20,8 @@ from numba.extending import intrinsic
 from jitgemm.api.chains import make_chain_key
 from jitgemm.api.einsum import EINSUM
 from jitgemm.api.multi_dot import MULTI_DOT
-from jitgemm.interop import njit_chain_entry, njit_entry
+from jitgemm.interop.numba import entry as njit_chain_entry
+from jitgemm.interop.numba import gemm_entry as njit_entry
 from jitgemm.spec.dtypes import ACTIVATIONS
 
 RESOLVER_SYMBOL = "jitgemm_resolve_1"

@@ -10,9 +10,9 @@ from numba.core import types
 from numba.extending import overload, register_jitable
 
 from jitgemm.api.vector_products import MATVEC, VECDOT, VECMAT, check_vector_shapes, matvec, vecdot, vecmat
-from jitgemm.interop.intrinsics import keep_alive, make_tuple_reader, store_array
-from jitgemm.interop.numba_types import check_gemm_types, get_array_dtype, is_absent
-from jitgemm.interop.request import BAD_SHAPES, DONE, NO_MEMORY, SHAPE_ONLY, Array, DispatchTable, Request
+from jitgemm.interop.numba.abi import BAD_SHAPES, DONE, NO_MEMORY, SHAPE_ONLY, Array, DispatchTable, Request
+from jitgemm.interop.numba.arguments import check_gemm_types, get_array_dtype, is_absent
+from jitgemm.interop.numba.intrinsics import keep_alive, make_tuple_reader, store_array
 from jitgemm.interop.resolver import ResolutionError, encode_type_code, make_table_getter
 from jitgemm.jit.intrinsics import call_function
 from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate

@@ -83,7 +83,7 @@ class PrepackedTraits(Struct):
 
 
 class KernelContext(Struct):
-    """Filled by a `KernelDescriptor`. It lives until the process exits, so its address identifies it."""
+    """Filled by a `KernelVariant`. It lives until the process exits, so its address identifies it."""
 
     loaded_mask: int  # one bit per entry of `kernel_table` that is callable
     lane_count: int

@@ -13,7 +13,7 @@ from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, p
 @jitable
 def mirror_upper_triangle(args_address: int) -> int:
     """The macrokernel has computed whole `nr` x `nr` blocks on the diagonal. A task mirrors the rest of one panel."""
-    gemm = cast_to_struct(GemmDescriptor, cast_to_struct(GemmArgs, args_address).descriptor)
+    gemm = cast_to_struct(GemmDescriptor, cast_to_struct(GemmArgs, args_address).variant)
     cycles = gemm.matrix_count * gemm.m_axis.size * gemm.n_axis.size // 2
     thread_count = choose_thread_count(cycles, gemm.tasks.thread_count)
     parallel_for(_mirror_panels, args_address, gemm.matrix_count * (gemm.tasks.panel_count - 1), thread_count, cycles)

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from jitgemm.codegen.arithmetic import SMALL_B_LIMIT
 from jitgemm.dispatch.loader import get_kernel_loader
+from jitgemm.jit.sizes import ceil_div, round_up
 from jitgemm.kernels.variants import choose_panel_format
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.packed import Packed, check_not_transposed, create_packed, get_matrices_shape
-from jitgemm.planner.sizes import ceil_div, round_up
 from jitgemm.planner.tiling import choose_panel_width
 from jitgemm.spec.dtypes import get_accumulator_dtype, has_kernel, is_real_float
 from jitgemm.targets import get_active_target

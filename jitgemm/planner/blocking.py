@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.jit.compiler import jitable
+from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.kernels.context import KernelContext, Operand
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, Strategy, is_rhs_shared
 from jitgemm.planner.axes import is_contiguous
-from jitgemm.planner.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.planner.strategy import get_vector_axis
 from jitgemm.runtime.parallel import choose_thread_count
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.jit.compiler import jitable
+from jitgemm.jit.sizes import ceil_div, round_up
 from jitgemm.kernels.context import KernelContext, Operand
 from jitgemm.kernels.descriptor import GemmDescriptor, Strategy
 from jitgemm.planner.axes import is_contiguous
-from jitgemm.planner.sizes import ceil_div, round_up
 from jitgemm.planner.strategy import get_vector_axis
 
 _CYCLES_PER_MATRIX = 4

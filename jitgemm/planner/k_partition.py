@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.jit.compiler import jitable
+from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.kernels.context import KernelContext
 from jitgemm.kernels.descriptor import GemmDescriptor, Strategy
-from jitgemm.planner.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.planner.strategy import get_vector_axis
 
 _MAX_SPLIT_K_MATRICES = 16  # a larger batch has enough tasks

@@ -5,9 +5,9 @@ from __future__ import annotations
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.codegen.params import MatrixView
 from jitgemm.jit.compiler import jitable
+from jitgemm.jit.sizes import ceil_div, round_up
 from jitgemm.kernels.context import KernelContext, Operand
 from jitgemm.kernels.descriptor import IN_PLACE, Axis, GemmDescriptor, set_view_strides
-from jitgemm.planner.sizes import ceil_div, round_up
 from jitgemm.planner.strategy import get_vector_axis
 from jitgemm.planner.tiling import is_prepacked_b_readable
 

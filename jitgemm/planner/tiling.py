@@ -5,9 +5,9 @@ from __future__ import annotations
 from jitgemm.codegen.microkernel import MEDIUM_TILE_ROWS, VectorAxis
 from jitgemm.codegen.params import LoopOrder, MacrokernelParams
 from jitgemm.jit.compiler import jitable
+from jitgemm.jit.sizes import ceil_div, compute_block_size
 from jitgemm.kernels.context import KernelContext
 from jitgemm.kernels.descriptor import GemmDescriptor, Strategy
-from jitgemm.planner.sizes import ceil_div, compute_block_size
 from jitgemm.planner.strategy import get_vector_axis
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitgemm import pack, tensordot
-from jitgemm.dispatch.composite_sites import build_chain
+from jitgemm.operations.chain.site import build_chain
 from tests.support.memory import measure_peak_bytes
 from tests.support.operands import LAYOUTS, make_exact_array
 

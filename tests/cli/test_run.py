@@ -12,7 +12,7 @@ PROGRAM = """
 import json, sys
 import numpy as np
 import sibling
-from jitgemm.interop import ufunc_patch
+from jitgemm.interop.numpy import patch as ufunc_patch
 
 a = np.ones((100, 3, 3))
 print(json.dumps([__name__, sys.argv, (a @ a).sum(), len(ufunc_patch._sites)]))

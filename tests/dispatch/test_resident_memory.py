@@ -44,7 +44,7 @@ def test_memory_is_flat_over_distinct_shapes_and_dropped_plans():
         import numpy as np
 
         import jitgemm
-        from jitgemm.dispatch import specializer
+        from jitgemm.dispatch.specialization import specializer
         from tests.support.memory import read_resident_bytes
 
         specializer.MAX_KERNELS = 0  # as after the limit on specialized kernels has been reached

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jitgemm import batch_matmul, gemm, pack, plan
-from jitgemm.dispatch import specializer
+from jitgemm.dispatch.specialization import specializer
 from tests.support.dispatcher import (
     assert_no_compilation,
     count_loaded_kernels,

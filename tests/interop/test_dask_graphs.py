@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from jitgemm import gemm, pack
-from jitgemm.interop.dask_arrays import lazy_batch_matmul, lazy_gemm
+from jitgemm.interop.dask.epilogue import lazy_batch_matmul, lazy_gemm
 from tests.support.operands import make_exact_array
 from tests.support.process import run_in_subprocess
 

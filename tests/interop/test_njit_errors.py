@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jitgemm
-from jitgemm.interop import njit_entry
+from jitgemm.interop.numba import gemm_entry as njit_entry
 from tests.support.process import run_in_subprocess
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import jitgemm
 from jitgemm.dispatch.loader import KernelLoader
-from jitgemm.interop import ufunc_patch
-from jitgemm.interop.ufunc_loop import LOOP_TABLE, NO_SITE
+from jitgemm.interop.numpy import patch as ufunc_patch
+from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE, NO_SITE
 from tests.support.patching import record_numpy_loop_calls
 from tests.support.process import run_in_subprocess
 
@@ -308,8 +308,8 @@ def count_loaded_code():
     import numpy as np
 
     import jitgemm
-    from jitgemm.dispatch import specializer
-    from jitgemm.interop import ufunc_patch
+    from jitgemm.dispatch.specialization import specializer
+    from jitgemm.interop.numpy import patch as ufunc_patch
 
     specializer.COMPILE_SECONDS = specializer.SPECIALIZATION.initial_threshold_nanoseconds = 0
     jitgemm.patch_numpy()

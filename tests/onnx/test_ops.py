@@ -299,8 +299,8 @@ def test_a_planned_op_never_compiles(proto, dtype, constant, rng, monkeypatch):
 
     monkeypatch.setattr(compiler, "_addresses", Frozen(compiler._addresses))
     # A plain call would now specialize every shape.
-    monkeypatch.setattr("jitgemm.dispatch.specializer.SPECIALIZATION.initial_threshold_nanoseconds", 0)
-    monkeypatch.setattr("jitgemm.dispatch.specializer.COMPILE_SECONDS", 0)
+    monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.SPECIALIZATION.initial_threshold_nanoseconds", 0)
+    monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.COMPILE_SECONDS", 0)
     for batch, m in [(4, 3), (1, 1), (0, 2), (7, 13), (40, 300)]:
         values = make_exact_array(rng, (batch, m, 24), dtype)
         for a in (values, values, values, make_strided_copy(values, [2, 1, 0], [1, -2, 1])):

@@ -87,8 +87,8 @@ def test_a_planned_op_never_compiles(name, has_constants, planned_size, monkeypa
 
     monkeypatch.setattr(compiler, "_addresses", Frozen(compiler._addresses))
     # A plain call would now specialize every shape.
-    monkeypatch.setattr("jitgemm.dispatch.specializer.SPECIALIZATION.initial_threshold_nanoseconds", 0)
-    monkeypatch.setattr("jitgemm.dispatch.specializer.COMPILE_SECONDS", 0)
+    monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.SPECIALIZATION.initial_threshold_nanoseconds", 0)
+    monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.COMPILE_SECONDS", 0)
     for size in (3, 1, 0, 13, 700):
         inputs = make_inputs(size)
         result = op(*insert_weights(inputs))

@@ -1,6 +1,6 @@
 """Access to the plans of `einsum` and `multi_dot`, whose scratch memory `tracemalloc` does not see."""
 
-from jitgemm.dispatch import composite_sites
+from jitgemm.operations.chain import site as composite_sites
 
 
 def record_chains(monkeypatch):

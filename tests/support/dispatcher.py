@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jitgemm.api.matmul import default_cache
-from jitgemm.dispatch import specializer
-from jitgemm.dispatch.descriptor_cache import DESCRIPTOR_CACHE
+from jitgemm.dispatch.hash_table import DESCRIPTOR_CACHE
 from jitgemm.dispatch.loader import get_kernel_loader
 from jitgemm.dispatch.request import Flag, Status
-from jitgemm.dispatch.specialization import SPECIALIZATION
+from jitgemm.dispatch.specialization import specializer
+from jitgemm.dispatch.specialization.state import SPECIALIZATION
 from jitgemm.jit import compiler
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.targets import get_active_target
 
 
@@ -53,7 +53,7 @@ class _Planned(Exception):
 def _intercept_plans(on_plan, planner_flags=0, thread_limit=None):
     """Pass the descriptor of each non-empty `batch_matmul`, `gemm` or quantized product to `on_plan` before it runs."""
 
-    def adopt_site(site):
+    def register_site(site):
         resolve_status = site.resolve_status
 
         def report_plan(request):
@@ -69,7 +69,7 @@ def _intercept_plans(on_plan, planner_flags=0, thread_limit=None):
 
     default_cache.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(default_cache, "adopt_site", adopt_site)
+        patch.setattr(default_cache, "register_site", register_site)
         try:
             yield
         finally:

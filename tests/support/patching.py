@@ -3,7 +3,7 @@
 import ctypes
 from contextlib import contextmanager
 
-from jitgemm.interop.ufunc_loop import LOOP_TABLE
+from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE
 
 _LoopFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from jitgemm.planner.sizes import ceil_div
+from jitgemm.jit.sizes import ceil_div
 
 
 def list_task_costs(gemm):

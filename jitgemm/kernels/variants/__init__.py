@@ -1,4 +1,4 @@
-"""The kernel variants. A new one is a `KernelDescriptor` in a file of its own, and an entry in `VARIANTS`."""
+"""The kernel variants. A new one is a `KernelVariant` in a file of its own, and an entry in `VARIANTS`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.prepacked import PanelFormat
-from jitgemm.kernels.variants.dense import KernelDescriptor, KernelKey
+from jitgemm.kernels.variants.dense import KernelVariant
 from jitgemm.kernels.variants.quantized import QuantizedKernel
 from jitgemm.kernels.variants.weight_only import WeightOnlyKernel
 from jitgemm.targets import CpuTarget
 
-VARIANTS: tuple[type[KernelDescriptor], ...] = (QuantizedKernel, WeightOnlyKernel, KernelDescriptor)
+VARIANTS: tuple[type[KernelVariant], ...] = (QuantizedKernel, WeightOnlyKernel, KernelVariant)
 
 
-def select_variant(key: KernelKey) -> KernelDescriptor:
+def select_variant(key: KernelKey) -> KernelVariant:
     return next(variant(key) for variant in VARIANTS if variant.supports(key))
 
 

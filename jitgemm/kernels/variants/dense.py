@@ -1,11 +1,9 @@
-"""`KernelDescriptor`: the interface of a kernel variant, implemented for dense operands of any dtype."""
+"""`KernelVariant`: the interface of a kernel variant, implemented for dense operands of any dtype."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
-
-import numpy as np
 
 from jitgemm.codegen.arithmetic import Arithmetic, select_fastest_arithmetic, select_generic_arithmetic
 from jitgemm.codegen.copy_emitter import CopyEmitter
@@ -23,13 +21,13 @@ from jitgemm.jit.lock import cached_property
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, OperandTraits, PrepackedTraits
 from jitgemm.kernels.copy import build_copy, build_copy_dispatch, build_interleave
 from jitgemm.kernels.driver import run_driver
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.macrokernel import build_macrokernel
 from jitgemm.kernels.mirror import mirror_upper_triangle
 from jitgemm.kernels.output_stage import build_reduction, build_scale_epilogue, run_output_stage
 from jitgemm.kernels.packing import pack_block
-from jitgemm.kernels.prepacked import PanelFormat, unpack_rows
+from jitgemm.kernels.prepacked import unpack_rows
 from jitgemm.kernels.tuning import get_tuning
-from jitgemm.targets import CpuTarget
 
 _COPY_SLOTS = {
     Operand.A: KernelSlot.COPY_A,
@@ -40,25 +38,7 @@ _COPY_SLOTS = {
 _INTERLEAVE_SLOTS = {Operand.A: KernelSlot.INTERLEAVE_A, Operand.B: KernelSlot.INTERLEAVE_B}
 
 
-@dataclass(frozen=True)
-class KernelKey:
-    """Everything about a call, other than shapes and strides, that its machine code depends on."""
-
-    target: CpuTarget
-    a: np.dtype
-    b: np.dtype
-    result: np.dtype
-    out: np.dtype
-    c: np.dtype | None = None
-    activation: str | None = None
-    conjugate_a: bool = False
-    conjugate_b: bool = False
-    has_zero_points: bool = False  # the product is MatMulInteger or QLinearMatMul
-    b_format: PanelFormat | None = None  # of a prepacked B
-    is_small_k: bool = False  # interleaving operands for a dot-product instruction would cost more than it saves
-
-
-class KernelDescriptor:
+class KernelVariant:
     """Owns a variant's arithmetic, tile sizes, and pack, compute and epilogue functions."""
 
     def __init__(self, key: KernelKey) -> None:

@@ -22,15 +22,16 @@ from jitgemm.jit.lock import cached_property
 from jitgemm.jit.structs import Struct, cast_to_struct, copy_struct, get_address, stack_allocate
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_context
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.macrokernel import build_macrokernel
-from jitgemm.kernels.variants.dense import KernelDescriptor, KernelKey
+from jitgemm.kernels.variants.dense import KernelVariant
 
 _TABLE_COLUMNS = 512  # the epilogue tabulates the terms of this many columns at a time
 _ONES = {size: np.ones(1 << 15, f"i{size}")[64:] for size in (1, 2)}  # a block of K, with one vector before it
 _UNUSED_SLOTS = (KernelSlot.MIRROR, KernelSlot.ADD_PARTIAL_SUMS, KernelSlot.INTERLEAVE_A, KernelSlot.COPY_C)
 
 
-class QuantizedKernel(KernelDescriptor):
+class QuantizedKernel(KernelVariant):
     @classmethod
     def supports(cls, key: KernelKey) -> bool:
         return key.has_zero_points

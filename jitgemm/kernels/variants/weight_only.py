@@ -22,8 +22,9 @@ from jitgemm.jit.lock import cached_property
 from jitgemm.jit.structs import cast_to_struct
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, PrepackedTraits
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState
+from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.prepacked import PanelFormat, allocate_panels
-from jitgemm.kernels.variants.dense import KernelDescriptor, KernelKey
+from jitgemm.kernels.variants.dense import KernelVariant
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.targets import CpuTarget
 
@@ -126,7 +127,7 @@ class BlockQuantizedFormat(PanelFormat):
         return 0 if self.has_zero_points else 1 << self.bits - 1
 
 
-class WeightOnlyKernel(KernelDescriptor):
+class WeightOnlyKernel(KernelVariant):
     @classmethod
     def supports(cls, key: KernelKey) -> bool:
         if key.b_format is None or isinstance(key.b_format, BlockQuantizedFormat):

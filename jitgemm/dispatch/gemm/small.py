@@ -15,7 +15,7 @@ from jitgemm.dispatch.request import (
     get_stride,
     require_kernels,
 )
-from jitgemm.dispatch.specialization import mix_hash, reduce_hash
+from jitgemm.dispatch.specialization.state import mix_hash, reduce_hash
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import always_inline

@@ -6,7 +6,7 @@ import ctypes
 from typing import Annotated
 
 from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
-from jitgemm.dispatch.binding import ResultLayout
+from jitgemm.dispatch.gemm.binding import ResultLayout
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import always_inline, load_acquire, load_word

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from llvmlite import ir
 
-from jitgemm.interop.ufunc_selection import LoopLayout, LoopTraits, OperandLayout
+from jitgemm.interop.numpy.matmul_selection import LoopLayout, LoopTraits, OperandLayout
 from jitgemm.jit.builder import ScalarEmitter, Value, make_intrinsic
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, load_word, never_inline

@@ -13,7 +13,7 @@ import numpy as np
 from jitgemm.api.chains import ChainCall
 from jitgemm.api.einsum import einsum_with_cache
 from jitgemm.api.multi_dot import MAX_FUSED_LENGTH, multi_dot_with_cache
-from jitgemm.interop.dask_chunks import as_dask_array, check_no_out, serial_cache, unwrap_chunk
+from jitgemm.interop.dask.chunks import as_dask_array, check_no_out, serial_cache, unwrap_chunk
 from jitgemm.planner.contraction_order import Optimize, find_path
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.subscripts import Labels

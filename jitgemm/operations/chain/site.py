@@ -1,32 +1,26 @@
-"""The sites of operations that consist of several products: chains, groups and attention."""
+"""`ChainSite`: checks and plans each new shape of a chain."""
 
 from __future__ import annotations
 
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from jitgemm.codegen.element import Element
-from jitgemm.codegen.softmax import Softmax
-from jitgemm.dispatch.attention import AttentionKernels, AttentionOperand, run_attention
-from jitgemm.dispatch.chain import ChainCacheEntry, ChainParameters, run_chain
-from jitgemm.dispatch.chain_builder import EncodedChain, choose_blocking
-from jitgemm.dispatch.direct_einsum import MAX_DIRECT_RANK, DirectEinsum
-from jitgemm.dispatch.grouped import run_grouped
+from jitgemm.dispatch.gemm.site import get_gemm_site
 from jitgemm.dispatch.request import ABSENT, Request, Status
-from jitgemm.dispatch.sites import GemmSite, Site, SitePolicy, get_copy_site, get_layouts, load_copy
-from jitgemm.jit.compiler import KernelSpec, load_function
+from jitgemm.dispatch.sites import Site, SitePolicy, get_copy_site, get_layouts
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.kernels.context import Operand
-from jitgemm.kernels.copy import build_copy_dispatch
-from jitgemm.kernels.softmax import build_softmax
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
+from jitgemm.operations.chain.builder import EncodedChain, choose_blocking
+from jitgemm.operations.chain.direct_einsum import MAX_DIRECT_RANK, DirectEinsum
+from jitgemm.operations.chain.driver import ChainCacheEntry, ChainParameters, run_chain
 from jitgemm.planner.contraction import BLOCK_INDEX, Contraction, Step, make_tensor
 from jitgemm.planner.contraction_order import Optimize, find_path
-from jitgemm.planner.sizes import ceil_div
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_real_dtype
 from jitgemm.spec.shapes import (
     Layout,
@@ -37,63 +31,12 @@ from jitgemm.spec.shapes import (
     get_contiguous_strides,
 )
 from jitgemm.spec.subscripts import Subscripts
-from jitgemm.targets import CpuTarget, get_active_target
+from jitgemm.targets import CpuTarget
 
 CHAIN_ADDEND = 3  # a chain's operands are: two inputs, `out`, `c`, and any further inputs
 
 _serial_numbers = itertools.count(1)
 _chains_by_entry: dict[int, EncodedChain] = {}
-
-
-@cache
-def _get_gemm_site(key: KernelKey, policy: SitePolicy, transpose_b: bool = False) -> GemmSite:
-    return GemmSite(key, policy, Operand.OUT + 1 if key.c is None else Operand.C + 1, transpose_b=transpose_b)
-
-
-class GroupedSite(Site):
-    def __init__(self, key: KernelKey, policy: SitePolicy, transpose_b: bool) -> None:
-        super().__init__(run_grouped, policy, Operand.OUT + 2, key.result)
-        self.subsites.append(_get_gemm_site(key, policy, transpose_b))
-        self.struct.parameters = self.subsites[0].address
-
-
-class NonfiniteResultError(Exception):
-    """Ends an attention that checks its result. Part of `out` may have been written."""
-
-
-class AttentionSite(Site):
-    def __init__(
-        self, dtypes: Sequence[np.dtype | None], policy: SitePolicy, is_causal: bool, checks_result: bool
-    ) -> None:
-        """`dtypes` are by `AttentionOperand`, up to the mask, which may be None."""
-        query, key, out, value, mask = dtypes
-        assert query is not None and key is not None and out is not None and value is not None  # noqa: PT018
-        super().__init__(run_attention, policy, len(AttentionOperand), out)
-        target, acc = get_active_target(), get_accumulator_dtype(out)
-        self.subsites += [
-            _get_gemm_site(KernelKey(target, acc, b, acc, acc, c), policy)
-            for b, c in ((key, None), (value, None), (value, acc))
-        ]
-        softmax = Softmax(
-            target, Element.from_dtype(acc), None if mask is None else "bool" if mask.kind == "b" else "additive"
-        )
-        kernels = AttentionKernels(
-            *(site.address for site in self.subsites),
-            softmax=load_function(KernelSpec(build_softmax, (softmax,))),
-            copy_dispatch=load_function(KernelSpec(build_copy_dispatch)),
-            copy_query=load_copy(target, query, acc),
-            copy_mask=0 if mask is None else load_copy(target, mask, acc),
-            copy_out=load_copy(target, acc, out),
-            acc_bytes=acc.itemsize,
-            is_causal=is_causal,
-            checks_result=checks_result,
-        )
-        self.set_parameters(kernels)
-
-    def resolve_status(self, request: Request) -> None:
-        if request.status == Status.NONFINITE_RESULT:
-            raise NonfiniteResultError
-        super().resolve_status(request)
 
 
 class ChainKey(NamedTuple):
@@ -124,11 +67,11 @@ class ChainSite(Site):
         for a, b in itertools.product(dtypes, repeat=2):
             outputs = {(key.result, key.out), (work_dtype, key.result), (work_dtype, work_dtype)}
             for (result, out), c in itertools.product(outputs, {None, key.c}):
-                _get_gemm_site(KernelKey(key.target, a, b, result, out, c), self.policy).load_all_kernels()
+                get_gemm_site(KernelKey(key.target, a, b, result, out, c), self.policy).load_all_kernels()
         if work_dtype.kind == "c" and not key.is_matrix_chain:  # sums over a label run on real numbers
             real = get_real_dtype(work_dtype)
             for a in map(get_real_dtype, dtypes):
-                _get_gemm_site(KernelKey(key.target, a, a, real, real), self.policy).load_all_kernels()
+                get_gemm_site(KernelKey(key.target, a, a, real, real), self.policy).load_all_kernels()
         copies = [(x, np.dtype(x.type)) for x in dtypes] + [(key.out, key.out), (key.result, key.out)]
         for source, result in copies + [(x, key.result) for x in dtypes if len(key.input_dtypes) == 1]:
             get_copy_site(key.target, source, result)
@@ -153,7 +96,7 @@ class ChainSite(Site):
         if max(len(m), len(n), len(k)) > 1 or not all(x in a and x in b for x in k) or len(batch) + 2 > MAX_DIRECT_RANK:
             return None
         gemm_key = KernelKey(key.target, key.input_dtypes[order[0]], key.input_dtypes[order[1]], key.result, key.out)
-        self.subsites.append(_get_gemm_site(gemm_key, self.policy))
+        self.subsites.append(get_gemm_site(gemm_key, self.policy))
         direct = DirectEinsum(self.subsites[0].address, len(batch) + 2, len(output))
         operands = zip(direct.maps, (*order, Operand.OUT), (a, b, output), ((m, k), (k, n), (m, n)), strict=True)
         for axis_map, operand, labels, matrix in operands:
@@ -196,7 +139,7 @@ def build_chain(key: ChainKey, policy: SitePolicy, layouts: tuple[Layout | None,
         a, result = step.a.tensor.dtype, step.out.tensor.dtype
         if step.b is None:
             return get_copy_site(key.target, a, result)
-        return _get_gemm_site(
+        return get_gemm_site(
             KernelKey(key.target, a, step.b.tensor.dtype, step.dtype, result, step.c and key.c), policy
         )
 

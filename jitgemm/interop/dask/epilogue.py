@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from jitgemm.api.describe import describe
 from jitgemm.api.matmul import batch_matmul, gemm, gemm_with_cache, matmul_with_cache
-from jitgemm.interop.dask_chunks import as_dask_array, check_no_out, serial_cache, unwrap_chunk
+from jitgemm.interop.dask.chunks import as_dask_array, check_no_out, serial_cache, unwrap_chunk
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.labels import check_matmul_labels
 from jitgemm.operands.packed import Packed

@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
+from jitgemm.dispatch.gemm.site import GemmSite
 from jitgemm.dispatch.request import Flag, Request, Status
-from jitgemm.dispatch.sites import GemmSite, SitePolicy
+from jitgemm.dispatch.sites import SitePolicy
+from jitgemm.interop.numpy.matmul_loop import FAILED_SITE, LOOP_TABLE, NO_SITE, Loop, load_entry_points
+from jitgemm.interop.numpy.matmul_selection import MIN_FLOAT_VOLUME, MIN_INTEGER_VOLUME, LoopTraits
 from jitgemm.interop.torch_compile import exclude_from_tracing
-from jitgemm.interop.ufunc_loop import FAILED_SITE, LOOP_TABLE, NO_SITE, Loop, load_entry_points
-from jitgemm.interop.ufunc_selection import MIN_FLOAT_VOLUME, MIN_INTEGER_VOLUME, LoopTraits
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.interrupts import defer_signals
 from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.jit.structs import get_field_offset
 from jitgemm.kernels.context import Operand
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import get_numpy_function_address
 from jitgemm.spec.dtypes import has_kernel
 from jitgemm.targets import get_active_target

@@ -11,7 +11,7 @@ from numba.core import cgutils, types
 from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
 
-from jitgemm.interop.request import Array
+from jitgemm.interop.numba.abi import Array
 from jitgemm.jit.builder import Value
 from jitgemm.jit.structs import WORD, WORD_BYTES, emit_alloca, emit_field_pointer
 

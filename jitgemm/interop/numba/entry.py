@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 
-from jitgemm.dispatch.composite_sites import CHAIN_ADDEND, ChainKey, ChainSite
 from jitgemm.dispatch.request import ABSENT, Request, Status, initialize_request, set_prepare_function
 from jitgemm.dispatch.sites import SitePolicy
 from jitgemm.dispatch.submit import submit_request
-from jitgemm.interop import request as abi
-from jitgemm.interop.njit_entry import set_view, store_result_shape
+from jitgemm.interop.numba import abi as abi
+from jitgemm.interop.numba.gemm_entry import set_view, store_result_shape
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
 from jitgemm.jit.lock import cache_forever
 from jitgemm.jit.structs import Struct, cast_to_struct, stack_allocate
 from jitgemm.kernels.context import Operand
+from jitgemm.operations.chain.site import CHAIN_ADDEND, ChainKey, ChainSite
 
 _ARRAY_BYTES = ctypes.sizeof(abi.Array)
 

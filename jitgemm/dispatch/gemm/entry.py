@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from jitgemm.codegen.params import MacrokernelParams
-from jitgemm.dispatch.descriptor_cache import (
+from jitgemm.dispatch.gemm.small import NOT_SMALL, try_small_gemm
+from jitgemm.dispatch.hash_table import (
     DescriptorCacheEntry,
     RequestKey,
     acquire_entry,
@@ -13,8 +14,7 @@ from jitgemm.dispatch.descriptor_cache import (
     store_key,
 )
 from jitgemm.dispatch.request import ABSENT, CallSite, Flag, Request, Status, begin_work, get_size, require_kernels
-from jitgemm.dispatch.small_gemm import NOT_SMALL, try_small_gemm
-from jitgemm.dispatch.specialization import (
+from jitgemm.dispatch.specialization.state import (
     IS_CLAIMED,
     IS_READY,
     PlannedGemm,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from jitgemm.dispatch.gemm.site import get_gemm_site
 from jitgemm.dispatch.request import CallSite, Request, Status, begin_work, get_size, get_stride
+from jitgemm.dispatch.sites import Site, SitePolicy
 from jitgemm.dispatch.subrequest import MatrixLayout, run_subrequest, set_matrix_view
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import load_word
 from jitgemm.jit.structs import cast_to_struct, stack_allocate
 from jitgemm.kernels.context import Operand
+from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 
 _ROW_OFFSETS = 3  # the operand with the G + 1 boundaries of the groups, as contiguous int64
@@ -87,3 +90,10 @@ def _select_rows(
     set_matrix_view(
         child.operands[operand], layout, data, view.itemsize, row_count, get_size(view, 1), row_stride, col_stride
     )
+
+
+class GroupedSite(Site):
+    def __init__(self, key: KernelKey, policy: SitePolicy, transpose_b: bool) -> None:
+        super().__init__(run_grouped, policy, Operand.OUT + 2, key.result)
+        self.subsites.append(get_gemm_site(key, policy, transpose_b))
+        self.struct.parameters = self.subsites[0].address

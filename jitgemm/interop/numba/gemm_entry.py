@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from jitgemm.dispatch.gemm.site import GemmSite
 from jitgemm.dispatch.request import (
     ABSENT,
     ArrayView,
@@ -16,14 +17,14 @@ from jitgemm.dispatch.request import (
     initialize_request,
     set_prepare_function,
 )
-from jitgemm.dispatch.sites import GemmSite, SitePolicy
+from jitgemm.dispatch.sites import SitePolicy
 from jitgemm.dispatch.submit import submit_request
-from jitgemm.interop import request as abi
+from jitgemm.interop.numba import abi as abi
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
 from jitgemm.jit.intrinsics import always_inline, load_word
 from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import raise_later
 from jitgemm.targets import get_active_target
 

@@ -12,8 +12,8 @@ from numba.extending import overload, register_jitable
 from jitgemm.api.chains import get_chain_dtype
 from jitgemm.api.einsum import EINSUM, einsum
 from jitgemm.api.multi_dot import MAX_FUSED_LENGTH, MULTI_DOT, multi_dot
-from jitgemm.interop.intrinsics import keep_alive, make_tuple_reader, store_array, store_arrays
-from jitgemm.interop.numba_types import (
+from jitgemm.interop.numba.abi import DONE, NEW_OUT, SHAPE_ONLY, ChainRequest, DispatchTable
+from jitgemm.interop.numba.arguments import (
     NOT_CONSTANT,
     get_addend_dtype,
     get_array_dtype,
@@ -22,7 +22,7 @@ from jitgemm.interop.numba_types import (
     is_absent,
     parse_dtype_argument,
 )
-from jitgemm.interop.request import DONE, NEW_OUT, SHAPE_ONLY, ChainRequest, DispatchTable
+from jitgemm.interop.numba.intrinsics import keep_alive, make_tuple_reader, store_array, store_arrays
 from jitgemm.interop.resolver import ChainTypes, ResolutionError, encode_chain_types, make_table_getter
 from jitgemm.jit.intrinsics import call_function
 from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate

@@ -13,11 +13,11 @@ from jitgemm.dispatch.request import ABSENT, ArrayView, CallSite, Request, Statu
 from jitgemm.dispatch.subrequest import MatrixLayout, report_failure, run_subrequest, set_matrix_view
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import call_function, zero_memory
+from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.finite import has_nonfinite
 from jitgemm.kernels.softmax import SoftmaxBlock
-from jitgemm.planner.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 from jitgemm.runtime.scratch import ScratchSlot, acquire_scratch, release_scratch
 

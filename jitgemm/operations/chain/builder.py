@@ -8,11 +8,11 @@ from math import prod
 
 import numpy as np
 
-from jitgemm.dispatch.chain import Buffer, Chain, ChainOperand, ChainStep
 from jitgemm.dispatch.request import ABSENT, ArrayView
 from jitgemm.dispatch.sites import Site
+from jitgemm.jit.sizes import ceil_div, round_up
+from jitgemm.operations.chain.driver import Buffer, Chain, ChainOperand, ChainStep
 from jitgemm.planner.contraction import BLOCK_INDEX, ONES, Contraction, Step, Tensor, View
-from jitgemm.planner.sizes import ceil_div, round_up
 from jitgemm.spec.shapes import Shape
 
 _BLOCK_BYTES = 64 << 10  # of the intermediates of one block; measured on a Zen 3

@@ -9,7 +9,7 @@ from operator import attrgetter
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
 from jitgemm.dispatch.loader import get_loader_of_context
-from jitgemm.dispatch.specialization import (
+from jitgemm.dispatch.specialization.state import (
     IS_READY,
     NEVER,
     SIGNATURE_SLOT_COUNT,
@@ -21,9 +21,9 @@ from jitgemm.dispatch.specialization import (
 from jitgemm.jit.compiler import KernelSpec, is_cached, load_function
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.lock import COMPILER_LOCK
+from jitgemm.jit.sizes import ceil_div, compute_block_size
 from jitgemm.kernels.context import KernelSlot
 from jitgemm.kernels.macrokernel import build_macrokernel
-from jitgemm.planner.sizes import ceil_div, compute_block_size
 
 # Machine code is never unloaded, so the number of specialized macrokernels per process is bounded.
 MAX_KERNELS, MAX_AUTOMATIC_KERNELS = 256, 96
@@ -78,7 +78,7 @@ def specialize_pending_plan() -> None:
 def _make_spec(key: SpecializationKey) -> KernelSpec:
     """The tiles differ from the generic ones, but the order of each sum does not."""
     loader, params, width = get_loader_of_context(key.context), key.params, min(key.params.nr, key.params.n)
-    microkernel = loader.descriptor.microkernels[KernelSlot(key.macrokernel_slot)].narrow_vectors(width)
+    microkernel = loader.variant.microkernels[KernelSlot(key.macrokernel_slot)].narrow_vectors(width)
     arithmetic, lane_count, mr = microkernel.arithmetic, microkernel.lane_count, params.mr
     if microkernel.vector_axis == VectorAxis.N:
         width = ceil_div(width, lane_count)

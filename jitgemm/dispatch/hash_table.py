@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Annotated
 
 from jitgemm.dispatch.request import Request, get_size, get_stride
-from jitgemm.dispatch.specialization import (
+from jitgemm.dispatch.specialization.state import (
     PlannedGemm,
     are_words_equal,
     get_specialization_state,

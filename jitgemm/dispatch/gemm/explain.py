@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from jitgemm.dispatch.specialization import PlannedGemm
+from jitgemm.dispatch.specialization.state import PlannedGemm
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.descriptor import IN_PLACE, Strategy
-from jitgemm.kernels.variants.dense import KernelKey
+from jitgemm.kernels.key import KernelKey
 from jitgemm.planner.strategy import STRATEGIES
 
 

@@ -9,16 +9,16 @@ import ctypes
 from enum import IntEnum
 from typing import Annotated
 
-from jitgemm.dispatch.descriptor_cache import RequestKey, are_keys_equal, compute_request_key, store_key
-from jitgemm.dispatch.direct_einsum import NOT_DIRECT, DirectEinsum, try_direct_einsum
+from jitgemm.dispatch.hash_table import RequestKey, are_keys_equal, compute_request_key, store_key
 from jitgemm.dispatch.request import ArrayView, CallSite, Request, Status, begin_work, call_handler
-from jitgemm.dispatch.specialization import reduce_hash
+from jitgemm.dispatch.specialization.state import reduce_hash
 from jitgemm.dispatch.subrequest import report_failure, run_subrequest
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import atomic_exchange, store_release
 from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
+from jitgemm.operations.chain.direct_einsum import NOT_DIRECT, DirectEinsum, try_direct_einsum
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 from jitgemm.runtime.scratch import ScratchSlot, acquire_scratch, release_scratch
 from jitgemm.runtime.state import MAX_THREADS

@@ -13,8 +13,8 @@ from llvmlite import binding, ir
 
 from jitgemm.dispatch.request import Request, Status, initialize_request
 from jitgemm.dispatch.submit import submit_request
-from jitgemm.interop.ufunc_selection import LoopLayout, LoopTraits, is_numpy_faster, read_layout
-from jitgemm.interop.ufunc_special_values import LOOP_TYPE, LoopCall, call_numpy_loop, recompute_nonfinite_matrices
+from jitgemm.interop.numpy.matmul_selection import LoopLayout, LoopTraits, is_numpy_faster, read_layout
+from jitgemm.interop.numpy.special_values import LOOP_TYPE, LoopCall, call_numpy_loop, recompute_nonfinite_matrices
 from jitgemm.jit.builder import ScalarEmitter, Value, make_intrinsic
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
 from jitgemm.jit.cpu_state import FP_ERROR_FLAGS, FP_INEXACT_FLAG, get_fp_flags, set_fp_flags

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from jitgemm.dispatch.binding import bind_request
+from jitgemm.dispatch.gemm.binding import bind_request
 from jitgemm.dispatch.request import Flag, Request, Status
-from jitgemm.dispatch.specialization import (
+from jitgemm.dispatch.specialization.state import (
     NEVER,
     PlannedGemm,
     compute_signature,

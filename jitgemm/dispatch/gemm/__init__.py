@@ -1,0 +1,1 @@
+"""One batched product: bind its operands, look up or plan, and run."""

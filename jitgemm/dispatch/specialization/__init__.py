@@ -1,0 +1,1 @@
+"""Macrokernels with constant sizes and strides, for plans and hot shapes."""

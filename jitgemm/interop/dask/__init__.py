@@ -1,0 +1,1 @@
+"""Lazy results for Dask operands. Imported only when an operand is one."""

@@ -1,0 +1,1 @@
+"""`patch_numpy`: NumPy's own functions on jitgemm's kernels."""

@@ -1,0 +1,59 @@
+"""`AttentionSite`: loads the kernels of `run_attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jitgemm.codegen.element import Element
+from jitgemm.codegen.softmax import Softmax
+from jitgemm.dispatch.gemm.site import get_gemm_site
+from jitgemm.dispatch.request import Request, Status
+from jitgemm.dispatch.sites import Site, SitePolicy, load_copy
+from jitgemm.jit.compiler import KernelSpec, load_function
+from jitgemm.kernels.copy import build_copy_dispatch
+from jitgemm.kernels.key import KernelKey
+from jitgemm.kernels.softmax import build_softmax
+from jitgemm.operations.attention.driver import AttentionKernels, AttentionOperand, run_attention
+from jitgemm.spec.dtypes import get_accumulator_dtype
+from jitgemm.targets import get_active_target
+
+
+class NonfiniteResultError(Exception):
+    """Ends an attention that checks its result. Part of `out` may have been written."""
+
+
+class AttentionSite(Site):
+    def __init__(
+        self, dtypes: Sequence[np.dtype | None], policy: SitePolicy, is_causal: bool, checks_result: bool
+    ) -> None:
+        """`dtypes` are by `AttentionOperand`, up to the mask, which may be None."""
+        query, key, out, value, mask = dtypes
+        assert query is not None and key is not None and out is not None and value is not None  # noqa: PT018
+        super().__init__(run_attention, policy, len(AttentionOperand), out)
+        target, acc = get_active_target(), get_accumulator_dtype(out)
+        self.subsites += [
+            get_gemm_site(KernelKey(target, acc, b, acc, acc, c), policy)
+            for b, c in ((key, None), (value, None), (value, acc))
+        ]
+        softmax = Softmax(
+            target, Element.from_dtype(acc), None if mask is None else "bool" if mask.kind == "b" else "additive"
+        )
+        kernels = AttentionKernels(
+            *(site.address for site in self.subsites),
+            softmax=load_function(KernelSpec(build_softmax, (softmax,))),
+            copy_dispatch=load_function(KernelSpec(build_copy_dispatch)),
+            copy_query=load_copy(target, query, acc),
+            copy_mask=0 if mask is None else load_copy(target, mask, acc),
+            copy_out=load_copy(target, acc, out),
+            acc_bytes=acc.itemsize,
+            is_causal=is_causal,
+            checks_result=checks_result,
+        )
+        self.set_parameters(kernels)
+
+    def resolve_status(self, request: Request) -> None:
+        if request.status == Status.NONFINITE_RESULT:
+            raise NonfiniteResultError
+        super().resolve_status(request)
