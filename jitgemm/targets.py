@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
 
-from numba.core import config
-from numba.core.codegen import get_host_cpu_features
+from llvmlite import binding
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 KIB = 1024
+CACHE_LINE_BYTES = 64
 
 # LLVM's name of an Arm feature, and NumPy's. LLVM detects neither on macOS, and no `dotprod` on Linux.
 _ARM_FEATURES = {"neon": "ASIMD", "dotprod": "ASIMDDP"}
@@ -43,6 +44,7 @@ class CpuTarget:
     pair_dot: DotInstruction | None = None  # two int16 products per lane
     quad_dot: DotInstruction | None = None  # four 8-bit products per lane
     bfloat16_dot: DotInstruction | None = None  # two bfloat16 products per lane
+    is_reference: bool = False  # plain products run on `kernels/reference.py`
 
     @property
     def is_emulated(self) -> bool:
@@ -96,8 +98,24 @@ CPU_TARGETS = {
         _extend_target(_NEON, "neon-dot", "dotprod", quad_dot=DotInstruction.NEON_DOT),
         _NEON,
         _BASELINE,
+        replace(_BASELINE, name="reference", is_reference=True),
     )
 }
+
+
+def get_cpu_name() -> str:
+    """Return LLVM's name of the CPU model to compile for."""
+    return os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+
+
+def get_host_cpu_features() -> str:
+    """Return LLVM's detection, within the limits that Numba's environment variables set."""
+    with suppress(RuntimeError):  # LLVM detects nothing on some systems
+        features = binding.get_host_cpu_features()
+        if os.environ.get("NUMBA_ENABLE_AVX") == "0":
+            features.update({name: False for name in features if name.startswith("avx")})
+        return features.flatten()
+    return ""
 
 
 @cache
@@ -108,8 +126,8 @@ def get_llvm_features() -> str:
     Kernels must be compiled with it: if LLVM does not recognize the CPU model, `sdot` and `udot` cannot be
     selected without "+dotprod".
     """
-    if config.CPU_FEATURES is not None:
-        return config.CPU_FEATURES
+    if "NUMBA_CPU_FEATURES" in os.environ or os.environ.get("NUMBA_CPU_NAME") == "generic":
+        return os.environ.get("NUMBA_CPU_FEATURES", "")
     features = [feature for feature in get_host_cpu_features().split(",") if feature]
     reported_names = {feature[1:] for feature in features}
     for llvm_name, numpy_name in _ARM_FEATURES.items():

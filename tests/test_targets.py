@@ -1,7 +1,6 @@
 """Selection of the CPU target, with the host's features mocked."""
 
 import pytest
-from numba.core import config
 from numpy._core import _multiarray_umath
 
 from jitgemm import targets
@@ -19,7 +18,8 @@ def mock_host(monkeypatch):
     def set_features(llvm_features, numpy_features, numba_override=None):
         detected = {name: name in numpy_features for name in _multiarray_umath.__cpu_features__}
         monkeypatch.delenv("JITGEMM_CPU", raising=False)
-        monkeypatch.setattr(config, "CPU_FEATURES", numba_override)
+        if numba_override is not None:
+            monkeypatch.setenv("NUMBA_CPU_FEATURES", numba_override)
         monkeypatch.setattr(targets, "get_host_cpu_features", lambda: llvm_features)
         monkeypatch.setattr(_multiarray_umath, "__cpu_features__", detected)
         clear_feature_caches()

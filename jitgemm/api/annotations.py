@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
+
+from jitgemm.dispatch.dispatch_cache import DispatchCache
 
 
 class LazyArray(Protocol):
@@ -17,5 +19,11 @@ class LazyArray(Protocol):
 
 LazyT = TypeVar("LazyT", bound=LazyArray)
 OutT = TypeVar("OutT", bound=np.ndarray[Any, Any])
+
+
+class CacheOption(TypedDict, total=False):
+    _cache: DispatchCache
+
+
 # The array-likes that cannot be lazy. `ArrayLike` also matches a Dask array.
 EagerArrayLike: TypeAlias = np.ndarray[Any, Any] | np.generic | complex | Sequence[Any]

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.kernels.context import Operand
-from jitgemm.operands.convert import as_array, as_out, check_writable
+from jitgemm.operands.convert import as_array, as_out, check_convertible, check_writable, is_instance
 from jitgemm.operands.packed import Packed
 from jitgemm.spec.dtypes import check_cast
 from jitgemm.spec.shapes import Shape, check_allocatable, check_out
@@ -38,40 +36,37 @@ def as_out_array(out: object) -> np.ndarray | None:
 
 
 def check_out_array(out: np.ndarray | None, shape: Shape, dtype: np.dtype) -> None:
-    if out is not None:
+    """Check `out`, or else that a new result fits in memory."""
+    if out is None:
+        check_allocatable(shape, dtype)
+    else:
         check_out(out.shape, shape)
         check_cast("the result", dtype, "out's dtype", out.dtype)
         check_writable(out)
 
 
-def check_result(out: np.ndarray | None, shape: Shape, dtype: np.dtype) -> None:
-    """Check `out`, or else that a new result fits in memory, before any time goes into compiling."""
-    if out is None:
-        check_allocatable(shape, dtype)
-    check_out_array(out, shape, dtype)
-
-
-def are_identical(actual: Sequence[object], canonical: Sequence[object]) -> bool:
-    return all(x is y for x, y in zip(actual, canonical, strict=True))
-
-
-def call_with_canonical(
-    cache: DispatchCache, actual: Sequence[Any], canonical: Sequence[object], resolver: Callable[..., object]
-) -> Any:
-    """Repeat a call with converted arguments. An `out` is returned as the caller passed it."""
-    result = cache.call(*canonical, resolver)
-    return result if actual[Operand.OUT] is None else unwrap_out(actual[Operand.OUT])
-
-
-def compute_into(out: Any, shape: Shape, dtype: np.dtype, compute: Callable[[np.ndarray], object]) -> Any:
-    """Call `compute(target)` on an array of `dtype`, and return it or `out`."""
-    array = as_out_array(out)
-    check_out_array(array, shape, dtype)
-    if array is not None and array.dtype == dtype:
-        compute(array)
-    else:
-        compute(result := np.empty(shape, dtype))
-        if array is None:
-            return result
-        array[...] = result
+def store_result(result: object, out: object) -> Any:
+    """Copy `result` to `out` if there is one. Otherwise return it, as a scalar if it has no axes."""
+    if not isinstance(result, np.ndarray | np.generic):  # the only element of an object array
+        element, result = result, np.empty((), object)
+        result[()] = element
+    array, target = np.asarray(result, order="C"), as_out_array(out)
+    if target is None:
+        return array if array.ndim else array[()]
+    check_out_array(target, array.shape, array.dtype)
+    target[...] = array
     return unwrap_out(out)
+
+
+def is_lazy(x: object) -> bool:
+    return is_instance(x, "dask.array", "Array")
+
+
+def as_array_or_lazy(name: str, x: Any) -> Any:
+    """Return a Dask array of known shape unchanged, and any other operand as an ndarray."""
+    if not is_lazy(x):
+        return as_array(name, x)
+    if math.isnan(x.size):
+        raise ValueError(f"{name} has chunks of unknown size: call its compute_chunk_sizes() first")
+    check_convertible(name, x)
+    return x

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgemm.api.lazy import has_lazy_operand
+from jitgemm.api.arguments import is_lazy
 from jitgemm.api.scalars import convert_addend
 from jitgemm.operands.convert import as_array
 from jitgemm.operands.packed import Packed, check_not_transposed
@@ -26,7 +26,7 @@ class ArraySpec(NamedTuple):
 def get_array_spec(name: str, x: Any, dtype: np.dtype | None) -> ArraySpec:
     """A tuple is a shape, whose dtype is `dtype` or else float32."""
     if not isinstance(x, tuple):
-        x = x if isinstance(x, Packed) or has_lazy_operand(x) else as_array(name, x)
+        x = x if isinstance(x, Packed) or is_lazy(x) else as_array(name, x)
         return ArraySpec(x.shape, x.dtype)
     try:
         shape = tuple(map(operator.index, x))

@@ -1,4 +1,4 @@
-"""`gemm` through NumPy, for the dtypes that have no kernel: objects and long doubles."""
+"""The epilogue of `gemm` through NumPy, for the dtypes that have no kernel: objects and long doubles."""
 
 from __future__ import annotations
 
@@ -26,16 +26,9 @@ def _apply_gate(activation: str, x: Any) -> Any:
     return x * gate if gate else 0.0  # an infinite x must not be multiplied by 0
 
 
-def compute_gemm_with_numpy(
-    a: np.ndarray,
-    b: np.ndarray,
-    c: np.ndarray | None,
-    alpha: complex,
-    beta: complex,
-    activation: str | None,
-    dtype: np.dtype,
+def apply_epilogue_with_numpy(
+    y: Any, c: np.ndarray | None, alpha: complex, beta: complex, activation: str | None, dtype: np.dtype
 ) -> Any:
-    y = np.matmul(a, b, dtype=dtype)
     if alpha != 1:
         y = alpha * y
     if c is not None and beta != 0:
@@ -45,4 +38,4 @@ def compute_gemm_with_numpy(
     elif activation is not None:
         with np.errstate(all="ignore"):  # the gate saturates
             y = np.vectorize(partial(_apply_gate, activation), [dtype])(y)[()]
-    return np.ascontiguousarray(y) if isinstance(y, np.ndarray) and y.ndim else y
+    return y

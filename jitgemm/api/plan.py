@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jitgemm.api.arguments import as_canonical_dtype, as_out_array, as_rhs
 from jitgemm.api.describe import describe, get_array_spec
-from jitgemm.api.matmul import gemm_with_cache, matmul_with_cache
+from jitgemm.api.matmul import Matmul, gemm
+from jitgemm.api.operation import Operands
 from jitgemm.api.plan_pickling import restore_operand, store_operand
 from jitgemm.api.scalars import ScalarFlag, as_number, convert_addend, encode_scalars
 from jitgemm.dispatch.dispatch_cache import PlannedDispatchCache
 from jitgemm.dispatch.gemm.explain import explain_plan, get_kernel_name
 from jitgemm.dispatch.gemm.site import GemmSite
-from jitgemm.dispatch.sites import Layouts, Site
+from jitgemm.dispatch.sites import Shapes, Site
 from jitgemm.dispatch.specialization.state import PlannedGemm
 from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.variants import list_format_variants
@@ -36,6 +37,7 @@ class _Planned(Exception):
 class _FixedDispatchCache(PlannedDispatchCache):
     """Rejects calls that would need other machine code than the first, or that are another product."""
 
+    requires_site = True
     key: KernelKey
     planned: PlannedGemm
 
@@ -43,12 +45,13 @@ class _FixedDispatchCache(PlannedDispatchCache):
         super().__init__()
         self._shapes = a_shape, b_shape
 
-    def check_call(self, key: KernelKey, a_shape: Shape, b_shape: Shape) -> None:
+    def check_call(self, operation: Matmul, operands: Operands, dtype: np.dtype) -> None:
+        key = operation.make_key(operands, dtype)
         if not hasattr(self, "key"):
             dtypes = {"a": key.a, "b": key.b, "c": key.c, "out": key.out, "the result": key.result}
-            for name, dtype in dtypes.items():
-                if dtype is not None and not has_kernel(dtype) and (name != "out" or dtype != key.result):
-                    raise TypeError(f"there is no kernel to plan for {name} of dtype {dtype}")
+            for name, x in dtypes.items():
+                if x is not None and not has_kernel(x) and (name != "out" or x != key.result):
+                    raise TypeError(f"there is no kernel to plan for {name} of dtype {x}")
             self.key = key
         expected = self.key
         if (key.c is None) != (expected.c is None):
@@ -61,9 +64,10 @@ class _FixedDispatchCache(PlannedDispatchCache):
                 raise TypeError(f"{operand_name} has dtype {actual_dtype}, but the plan expects dtype {expected_dtype}")
         if key not in list_format_variants(expected):
             raise TypeError("b is packed with other bits, blocks or zero points than when the plan was made")
-        self._check_shapes(a_shape, b_shape)
+        self._check_shapes([x.shape for x in operands[:2]])
 
-    def _check_shapes(self, a_shape: Shape, b_shape: Shape) -> None:
+    def _check_shapes(self, shapes: Shapes) -> None:
+        a_shape, b_shape = (shape or () for shape in shapes[:2])
         planned_a, planned_b = self._shapes
         if (len(a_shape), len(b_shape), b_shape[-2:]) != (len(planned_a), len(planned_b), planned_b[-2:]):
             raise ValueError(
@@ -76,11 +80,8 @@ class _FixedDispatchCache(PlannedDispatchCache):
         super().register_site(site)
         site.struct.is_shape_fixed = True
         site.struct.second_last_b_size, site.struct.last_b_size = self._shapes[1][-2:][0], self._shapes[1][-1]
-        site.shape_checks.append(self._check_layouts)
+        site.shape_checks.append(self._check_shapes)
         site.on_plan = self._record_plan
-
-    def _check_layouts(self, layouts: Layouts) -> None:
-        self._check_shapes(*(layout.shape for layout in layouts[:2] if layout is not None))
 
     def _record_plan(self, planned: PlannedGemm) -> None:
         self.planned = planned
@@ -132,22 +133,22 @@ class Plan:
         """Multiply operands like the planned ones. M, the batch sizes and the strides may differ."""
         own_alpha, own_beta, transpose_a, transpose_b, conjugate_a, conjugate_b, activation, dtype = self._options
         if self._is_plain and alpha is None and beta is None and c is None:
-            return matmul_with_cache(self._cache, a, b, out, transpose_a, transpose_b, dtype, conjugate_a, conjugate_b)
+            return self._cache.call(a, b, out, transpose_a, transpose_b, conjugate_a, conjugate_b, dtype, Matmul)
         alpha, beta = own_alpha if alpha is None else alpha, own_beta if beta is None else beta
-        return gemm_with_cache(
-            self._cache,
+        return gemm(
             a,
             b,
             c,
-            alpha,
-            beta,
-            transpose_a,
-            transpose_b,
-            activation,
-            dtype,
-            out,
-            conjugate_a,
-            conjugate_b,
+            alpha=alpha,
+            beta=beta,
+            transpose_a=transpose_a,
+            transpose_b=transpose_b,
+            conjugate_a=conjugate_a,
+            conjugate_b=conjugate_b,
+            activation=activation,
+            dtype=dtype,
+            out=out,
+            _cache=self._cache,
         )
 
     def __repr__(self) -> str:
@@ -200,4 +201,4 @@ def plan(
     c_array, dtype = convert_addend(lhs.dtype, rhs.dtype, addend, dtype, encode_scalars(alpha, beta)[1])
     flags = bool(transpose_a), bool(transpose_b), bool(conjugate_a), bool(conjugate_b)
     options = _Options(alpha, beta, *flags, get_canonical_activation(activation), as_canonical_dtype(dtype))
-    return Plan(lhs, rhs, c_array, as_out_array(out), options)
+    return Plan(lhs, rhs, None if c_array is None else np.asarray(c_array), as_out_array(out), options)

@@ -15,8 +15,9 @@ from numpy.lib.stride_tricks import as_strided
 from jitgemm.jit.lock import import_lazily
 from jitgemm.jit.sizes import ceil_div
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
-from jitgemm.operands.packed import Packed, get_matrices_shape
+from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack, pack_codes
+from jitgemm.spec.shapes import get_matrices_shape
 
 StoredOperand = tuple[Any, ...] | None
 

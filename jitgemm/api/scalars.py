@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jitgemm.api.arguments import as_array_or_lazy
 from jitgemm.codegen.epilogue import SCALAR_DTYPE
 from jitgemm.operands.convert import as_array
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_result_dtype, promote_with_python_number
@@ -35,7 +36,7 @@ def as_number(name: str, value: Any) -> complex:
 
 @lru_cache(256, typed=True)
 def encode_scalars(alpha: Any, beta: Any) -> tuple[np.ndarray, int]:
-    """Return the two as an array of SCALAR_DTYPE, and their ScalarFlag bits."""
+    """Return the words of the two as SCALAR_DTYPE, and their ScalarFlag bits. `decode_scalars` is the inverse."""
     if not all(isinstance(value, numbers.Complex | np.generic) for value in (alpha, beta)):
         raise TypeError("only numbers may be cached: a tensor can change in place")
     alpha, beta = as_number("alpha", alpha), as_number("beta", beta)
@@ -44,7 +45,13 @@ def encode_scalars(alpha: Any, beta: Any) -> tuple[np.ndarray, int]:
         is_integral = value.real % 1 == 0
         flags |= ScalarFlag.COMPLEX * (not isinstance(value, numbers.Real)) | fraction_flag * (not is_integral)
         rows.append((_as_float(value.real), _as_float(value.imag), int(value.real) % 2**64 if is_integral else 0))
-    return np.array(rows, SCALAR_DTYPE), flags
+    return np.array(rows, SCALAR_DTYPE).view(np.dtype(np.int64, metadata={"values": (alpha, beta)})), flags
+
+
+def decode_scalars(scalars: np.ndarray) -> tuple[complex, complex]:
+    """Return the exact alpha and beta, such as fractions, which a product of objects needs."""
+    assert scalars.dtype.metadata is not None
+    return scalars.dtype.metadata["values"]
 
 
 def _as_float(value: float) -> float:
@@ -59,7 +66,7 @@ def convert_addend(
 ) -> tuple[np.ndarray | None, np.dtype | None]:
     """Return `c` as an array, and `dtype`. A Python number takes the product's precision, as in NumPy's arithmetic."""
     if type(c) not in (bool, int, float, complex):
-        return None if c is None else as_array("c", c), dtype
+        return None if c is None else as_array_or_lazy("c", c), dtype
     if dtype is None:
         dtype = promote_with_python_number(
             get_result_dtype(a, b, None, None, bool(scalar_flags & ScalarFlag.COMPLEX)), c

@@ -14,8 +14,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, NDArray
 
 from jitgemm.api.annotations import LazyT
+from jitgemm.api.arguments import as_array_or_lazy, is_lazy
 from jitgemm.api.einsum import einsum
-from jitgemm.api.lazy import as_array_or_lazy, has_lazy_operand
 from jitgemm.api.matmul import batch_matmul
 from jitgemm.operands.labels import check_labels
 from jitgemm.operands.packed import Packed
@@ -61,7 +61,7 @@ def tensordot(a: Any, b: Any, axes: _Axes = 2) -> Any:
         check_labels([("a", a, order.a_keys), ("b", b, order.b_keys)])
         if isinstance(rhs, Packed):
             return batch_matmul(x, rhs)
-        if has_lazy_operand(lhs, rhs):
+        if is_lazy(lhs) or is_lazy(rhs):
             return einsum(_format_subscripts(order), lhs, rhs)
     k = prod(k_shape)
     can_copy = lhs.ndim + rhs.ndim - summed_count > len(ascii_letters)  # einsum has too few labels

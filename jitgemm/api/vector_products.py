@@ -1,35 +1,26 @@
-"""`matvec`, `vecmat` and `vecdot`: `batch_matmul` on views in which a vector is a matrix of one row or column."""
+"""`matvec`, `vecmat` and `vecdot`: products in which A, B or both are stacks of vectors."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple, SupportsIndex, TypedDict, Unpack, overload
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, SupportsIndex, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jitgemm.api.annotations import LazyT, OutT
-from jitgemm.api.arguments import as_out_array, unwrap_out
-from jitgemm.api.lazy import as_array_or_lazy
-from jitgemm.api.matmul import default_cache, matmul_with_cache
-from jitgemm.operands.labels import check_labels
+from jitgemm.api.matmul import Matmul
+from jitgemm.api.operation import Operands, allow_in_njit
+from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE, DispatchCache
+from jitgemm.dispatch.request import VECTOR_AXIS_BIAS, VECTOR_AXIS_SHIFT, Flag
+from jitgemm.dispatch.sites import Shapes
+from jitgemm.kernels.context import Operand
 from jitgemm.operands.packed import Packed
-from jitgemm.spec.shapes import Layout, Shape, check_no_self_overlap, check_out, get_layout
-
-
-class VectorProduct(NamedTuple):
-    name: str
-    is_a_vector: bool  # it becomes a row, and is conjugated
-    is_b_vector: bool  # it becomes a column
-    add_axes: tuple[Any, ...]  # the index that gives the result the M and N axes of a matrix product
-    remove_axes: tuple[Any, ...]  # its inverse
-
-
-_ROW, _COLUMN = np.s_[..., None, :], np.s_[..., None]
-MATVEC = VectorProduct("matvec", False, True, _COLUMN, np.s_[..., 0])
-VECMAT = VectorProduct("vecmat", True, False, _ROW, np.s_[..., 0, :])
-VECDOT = VectorProduct("vecdot", True, True, np.s_[..., None, None], np.s_[..., 0, 0])
+from jitgemm.spec.shapes import MAX_RANK, Shape, broadcast_shapes
+from jitgemm.spec.subscripts import Labels, make_ellipsis_labels
 
 
 class _VecdotOptions(TypedDict, total=False):
@@ -47,9 +38,13 @@ def matvec(a: ArrayLike, b: ArrayLike | Packed, out: OutT, *, dtype: DTypeLike |
 def matvec(
     a: ArrayLike, b: ArrayLike | Packed, out: None = None, *, dtype: DTypeLike | None = None
 ) -> NDArray[Any]: ...
-def matvec(a: object, b: object, out: object = None, *, dtype: DTypeLike | None = None) -> Any:
+@allow_in_njit
+def matvec(
+    a: object, b: object, out: object = None, *, dtype: DTypeLike | None = None, _cache: DispatchCache = DEFAULT_CACHE
+) -> Any:
     """`np.matvec`: matrices (..., M, K) times vectors (..., K). A `Packed` must be a single vector."""
-    return _multiply(MATVEC, a, b, out, dtype)
+    dtype = None if dtype is None else np.dtype(dtype)
+    return _cache.call(a, b, out, False, False, False, False, dtype, False, True, -1, VectorProduct)
 
 
 @overload
@@ -62,9 +57,13 @@ def vecmat(a: ArrayLike, b: ArrayLike | Packed, out: OutT, *, dtype: DTypeLike |
 def vecmat(
     a: ArrayLike, b: ArrayLike | Packed, out: None = None, *, dtype: DTypeLike | None = None
 ) -> NDArray[Any]: ...
-def vecmat(a: object, b: object, out: object = None, *, dtype: DTypeLike | None = None) -> Any:
+@allow_in_njit
+def vecmat(
+    a: object, b: object, out: object = None, *, dtype: DTypeLike | None = None, _cache: DispatchCache = DEFAULT_CACHE
+) -> Any:
     """`np.vecmat`: conjugated vectors (..., K) times matrices (..., K, N)."""
-    return _multiply(VECMAT, a, b, out, dtype)
+    dtype = None if dtype is None else np.dtype(dtype)
+    return _cache.call(a, b, out, False, False, True, False, dtype, True, False, -1, VectorProduct)
 
 
 @overload
@@ -77,89 +76,82 @@ def vecdot(a: ArrayLike, b: ArrayLike | Packed, out: OutT, **options: Unpack[_Ve
 def vecdot(
     a: ArrayLike, b: ArrayLike | Packed, out: None = None, **options: Unpack[_VecdotOptions]
 ) -> NDArray[Any]: ...
+@allow_in_njit
 def vecdot(
-    a: object, b: object, out: object = None, *, axis: SupportsIndex = -1, dtype: DTypeLike | None = None
+    a: object,
+    b: object,
+    out: object = None,
+    *,
+    axis: SupportsIndex = -1,
+    dtype: DTypeLike | None = None,
+    _cache: DispatchCache = DEFAULT_CACHE,
 ) -> Any:
     """`np.vecdot`: the sum of `conj(a) * b` along `axis` of each operand. A `Packed` must be a single vector."""
-    try:
-        axis = operator.index(axis)
-    except TypeError:
-        raise TypeError(f"axis must be an integer, not {type(axis).__name__}") from None
-    return _multiply(VECDOT, a, b, out, dtype, axis)
+    dtype = None if dtype is None else np.dtype(dtype)
+    return _cache.call(a, b, out, False, False, True, False, dtype, True, True, axis, VectorProduct)
 
 
-def check_vector_shapes(product: VectorProduct, a: Shape, b: Shape, axis: int, out: Layout | None = None) -> None:
-    """`axis` is that of K in an operand that is a vector."""
-    k_sizes, batch_shapes = [], []
-    for name, shape, is_vector in (("a", a, product.is_a_vector), ("b", b, product.is_b_vector)):
-        if len(shape) < 2 - is_vector:
-            minimum = "one axis" if is_vector else "two axes"
-            raise ValueError(f"{name} has shape {shape}, but {product.name} needs at least {minimum}")
-        k_axis = normalize_axis_index(axis if is_vector else -1 if name == "a" else -2, len(shape), name)
-        k_sizes.append(shape[k_axis])
-        batch_shapes.append(shape[:k_axis] + shape[k_axis + 1 :] if is_vector else shape[:-2])
-    prefix = f"{product.name} cannot multiply a of shape {a} by b of shape {b}"
-    if k_sizes[0] != k_sizes[1]:
-        raise ValueError(f"{prefix}: K is {k_sizes[0]} in a and {k_sizes[1]} in b")
-    try:
-        batch_shape = np.broadcast_shapes(*batch_shapes)
-    except ValueError:
-        raise ValueError(f"{prefix}: their batch axes do not broadcast") from None
-    if out is not None:
-        check_out(out.shape, batch_shape + a[-2:-1] * (not product.is_a_vector) + b[-1:] * (not product.is_b_vector))
-        check_no_self_overlap(out)
+_AXES = {axis: axis for axis in range(-MAX_RANK, MAX_RANK)}  # one object for each value
 
 
-def _multiply(product: VectorProduct, a: Any, b: Any, out: object, dtype: DTypeLike | None, axis: int = -1) -> Any:
-    target, is_b_packed = None if out is None else as_out_array(out), False
-    if not (type(a) is type(b) is np.ndarray):
-        (a, b), is_b_packed = _convert_operands(product, a, b, axis), isinstance(b, Packed)
-    _, is_a_vector, is_b_vector, add_axes, remove_axes = product
-    try:
-        if a.ndim + is_a_vector < 2 or not (is_b_packed or b.ndim + is_b_vector >= 2):
-            raise ValueError("an operand has too few axes")
-        lhs = a if not is_a_vector else (a if axis == -1 else _move_axis_last(a, axis))[_ROW]
-        if is_b_vector and is_b_packed:  # it has no N axis, and so neither has the result
-            rhs, (add_axes, remove_axes) = b, (MATVEC.add_axes, MATVEC.remove_axes) if is_a_vector else ((...,), (...,))
-        else:
-            rhs = b if not is_b_vector else (b if axis == -1 else _move_axis_last(b, axis))[_COLUMN]
-        if target is not None and target.ndim < 2 - is_a_vector - is_b_vector:
-            raise ValueError("out has too few axes")
-        view, dtype = None if target is None else target[add_axes], None if dtype is None else np.dtype(dtype)
-        result = matmul_with_cache(default_cache, lhs, rhs, view, False, False, dtype, is_a_vector)
-    except ValueError:  # report the caller's shapes, and not those of the views
-        try:
-            check_vector_shapes(product, a.shape, b.shape, axis, None if target is None else get_layout(target))
-        except ValueError as error:
-            raise error from None
-        raise
-    if target is not None:
-        return unwrap_out(out)
-    result = result[remove_axes]
-    return result if result.ndim else result[()]
+@dataclass(frozen=True)
+class VectorProduct(Matmul):
+    is_a_vector: bool = False
+    is_b_vector: bool = False
+    axis: int = -1  # of K in each stack of vectors
 
+    @property
+    def name(self) -> str:
+        return "matvec" if not self.is_a_vector else "vecdot" if self.is_b_vector else "vecmat"
 
-def _move_axis_last(x: np.ndarray, axis: int) -> np.ndarray:
-    axes = list(range(x.ndim))
-    axes.append(axes.pop(normalize_axis_index(axis, x.ndim)))
-    return x.transpose(axes)
+    def canonicalize(self, operands: Operands) -> Self:
+        if not isinstance(self.axis, SupportsIndex):
+            raise TypeError(f"axis must be an integer, not {type(self.axis).__name__}")
+        b = operands[Operand.B]
+        if isinstance(b, Packed) and self.is_b_vector and len(b.shape) > 1:
+            raise TypeError(f"b is a Packed of shape {b.shape}, but {self.name} takes a Packed only as a single vector")
+        axis = operator.index(self.axis)
+        return Matmul.canonicalize(replace(self, axis=_AXES.get(axis, axis)), operands)
 
+    def get_labels(self, operands: Operands) -> Sequence[Labels | None]:
+        a_rank, b_rank = (len(x.shape) for x in operands[: Operand.OUT])
+        batch = make_ellipsis_labels(max(0, a_rank + self.is_a_vector - 2, b_rank + self.is_b_vector - 2))
+        a = self._label_vectors(a_rank) if self.is_a_vector else (*batch, "m", "k")
+        b = self._label_vectors(b_rank) if self.is_b_vector else (*batch, "k", "n")
+        return a, b, (*batch, *"m" * (not self.is_a_vector), *"n" * (not self.is_b_vector))
 
-def _convert_operands(product: VectorProduct, a: object, b: object, axis: int) -> tuple[Any, Any]:
-    lhs, rhs = as_array_or_lazy("a", a), b if isinstance(b, Packed) else as_array_or_lazy("b", b)
-    if isinstance(b, Packed) and product.is_b_vector and len(b.shape) > 1:
-        raise TypeError(f"b is a Packed of shape {b.shape}, but {product.name} takes a Packed only as a single vector")
-    check_vector_shapes(product, lhs.shape, rhs.shape, axis)
-    a_keys = _make_axis_keys(lhs.ndim, axis, None if product.is_a_vector else "mk")
-    b_keys = _make_axis_keys(len(rhs.shape), axis, None if product.is_b_vector else "kn")
-    check_labels([("a", a, a_keys), ("b", b, b_keys)])
-    return lhs, rhs
+    def _label_vectors(self, rank: int) -> Labels:
+        labels = list(make_ellipsis_labels(rank - 1))
+        labels.insert(self.axis % max(rank, 1), "k")
+        return tuple(labels)
 
+    def infer_shape(self, shapes: Shapes) -> Shape:
+        a, b = (shape or () for shape in shapes[: Operand.OUT])
+        k_sizes, batch_shapes = [], []
+        for name, shape, is_vector in (("a", a, self.is_a_vector), ("b", b, self.is_b_vector)):
+            if len(shape) < 2 - is_vector:
+                minimum = "one axis" if is_vector else "two axes"
+                raise ValueError(f"{name} has shape {shape}, but {self.name} needs at least {minimum}")
+            k_axis = normalize_axis_index(self.axis if is_vector else -1 if name == "a" else -2, len(shape), name)
+            k_sizes.append(shape[k_axis])
+            batch_shapes.append(shape[:k_axis] + shape[k_axis + 1 :] if is_vector else shape[:-2])
+        prefix = f"{self.name} cannot multiply a of shape {a} by b of shape {b}"
+        if k_sizes[0] != k_sizes[1]:
+            raise ValueError(f"{prefix}: K is {k_sizes[0]} in a and {k_sizes[1]} in b")
+        if (batch_shape := broadcast_shapes(*batch_shapes)) is None:
+            raise ValueError(f"{prefix}: their batch axes do not broadcast")
+        return batch_shape + a[-2:-1] * (not self.is_a_vector) + b[-1:] * (not self.is_b_vector)
 
-def _make_axis_keys(rank: int, axis: int, matrix_keys: str | None) -> list[int | str]:
-    """Return the keys for `check_labels`. A vector has no `matrix_keys`, and its K at `axis`."""
-    if matrix_keys:
-        return [*range(2 - rank, 0), *matrix_keys]
-    keys: list[int | str] = [*range(1 - rank, 0)]
-    keys.insert(axis % rank, "k")
-    return keys
+    def get_flags(self) -> int:
+        flags = Flag.A_IS_VECTOR * self.is_a_vector | Flag.B_IS_VECTOR * self.is_b_vector
+        return flags | self.axis + VECTOR_AXIS_BIAS << VECTOR_AXIS_SHIFT
+
+    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> Any:
+        a, b = (x.unpack() if isinstance(x, Packed) else x for x in operands[: Operand.OUT])
+        rows = np.moveaxis(a, self.axis, -1)[..., None, :] if self.is_a_vector else a
+        columns = np.moveaxis(b, self.axis, -1)[..., None] if self.is_b_vector else b
+        return super().compute_fallback([rows, columns], dtype).reshape(self.infer_shape([a.shape, b.shape]))
+
+    @classmethod
+    def run_examples(cls, dtype: np.dtype, cache: DispatchCache) -> None:
+        """`Matmul` has the same kernels."""

@@ -23,6 +23,7 @@ from jitgemm.codegen.decoder import DecodeGroup, WeightDecoder
 from jitgemm.codegen.element import Element, convert_vector
 from jitgemm.codegen.emitter import Emitter
 from jitgemm.jit.builder import StructProxy, Value, WordLike, as_word
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.jit.structs import WORD, Struct
 
 MAX_TILE_ROWS = 8  # the offset of each row occupies a general-purpose register
@@ -140,7 +141,7 @@ class Microkernel:
     tile_shapes: tuple[TileShape, ...]
     unroll_count: int = 1  # of the K loop
     is_specialized: bool = False  # every tile has exactly one of `tile_shapes`, whose widths then count columns
-    gathers_b: bool = False  # the rows of B have any stride; specialized and along N only
+    gathers_b: bool = False  # the rows of B have any stride; along N only
     decoder: WeightDecoder | None = None  # reads B in place of `b_element`; along N only
     fuses_addend: bool = False  # the last block of K adds `params.addend`; along N only
     fuses_relu: bool = False  # and then applies relu
@@ -162,6 +163,12 @@ class Microkernel:
                     e.outline_function(partial(microkernel._emit_tile_loop, max_rows, max_cols), params, loop)
         e.unreachable()
         e.position_at_end(exit_block)
+
+    def make_strided(self) -> Microkernel:
+        """Return the variant that gathers the rows of B. Only tiny matrices use it, so it has few shapes."""
+        widths = range(1, get_tile_limits(self.arithmetic, VectorAxis.N)[1] + 1)
+        shapes = tuple((get_tile_limits(self.arithmetic, VectorAxis.N, width)[0], width) for width in widths)
+        return replace(self, gathers_b=True, tile_shapes=shapes)
 
     def narrow_vectors(self, col_count: int) -> Microkernel:
         """Return this microkernel with the shortest vectors, of at least 16 bytes, that hold `col_count` columns."""
@@ -189,7 +196,7 @@ class Microkernel:
         }[self.vector_axis]
         last_row = WORD(max_rows - 1) if self.is_specialized else e.sub(loop.row_count, WORD(1))
         row_indices = [e.smin(i, last_row) if i else WORD(0) for i in range(max_rows)]
-        width = -(-max_cols // self.lane_count) if self.vector_axis == VectorAxis.N else max_cols
+        width = ceil_div(max_cols, self.lane_count) if self.vector_axis == VectorAxis.N else max_cols
         col_count = max_cols if self.is_specialized else loop.col_count
 
         def emit_tile(index: Value, _: list[Value]) -> list[Value]:
@@ -233,12 +240,9 @@ class Microkernel:
         def load_b(j: int, k: Value) -> Value:
             if not self.gathers_b:
                 return self._load_b(e, e.offset_address(b_addresses[j], k, b_k_stride), mask)
-            assert isinstance(tile.col_count, int)
-            row, start = (
-                e.offset_address(tile.b_address, k, b_k_stride),
-                min(j * lane_count, tile.col_count - lane_count),
-            )
-            addresses = [e.offset_address(row, max(start + lane, 0), params.b.col_stride) for lane in range(lane_count)]
+            row = e.offset_address(tile.b_address, k, b_k_stride)
+            cols = [e.smax(e.offset_address(as_word(start_cols[j]), lane), 0) for lane in range(lane_count)]
+            addresses = [e.offset_address(row, col, params.b.col_stride) for col in cols]
             return e.concat_vectors([self.b_element.load(e, address, 1) for address in addresses])
 
         accumulators = self._emit_k_loop(

@@ -6,7 +6,8 @@ from jitgemm.codegen.params import CopyParams, MatrixView
 from jitgemm.dispatch.request import ArrayView, CallSite, Request, begin_work, get_size, get_stride
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import call_function
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jitgemm.dispatch.python_entry import SiteAddress, SiteTableEntry, SiteTableOwner, call_from_python
+from jitgemm.dispatch.hash_table import (
+    HashTable,
+    TableEntry,
+    allocate_entries,
+)
+from jitgemm.dispatch.python_entry import SiteAddress, SiteTableOwner, call_from_python
 from jitgemm.dispatch.sites import Site, SitePolicy
-from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import make_builtin
 from jitgemm.runtime.state import MAX_THREADS
-from jitgemm.spec.shapes import Shape
 
 _MIN_CAPACITY, _MAX_CAPACITY = 8, 1024
 
 
 class DispatchCache:
-    """`call(*arguments, resolver)` runs a known combination of argument types without executing Python code.
+    """`call(*arguments, operation_class)` runs a known combination of argument types without executing Python code.
 
-    Otherwise it calls `resolver(cache, *arguments)`, which returns the call's result, or a `Site` if all arrays are
-    plain ndarrays and all other arguments are canonical objects whose identity stands for their value.
+    Otherwise it calls `operation_class.resolve(cache, arguments)`, which returns the call's result, or a `Site` if all
+    arrays are plain ndarrays and all other arguments are canonical objects whose identity stands for their value.
     """
+
+    requires_site = False  # no call may be computed in Python instead
 
     def __init__(self, max_threads: int = MAX_THREADS) -> None:
         self.policy = SitePolicy(max_threads)
@@ -32,8 +36,8 @@ class DispatchCache:
     def clear(self) -> None:
         self.call = self._create_table_and_call
 
-    def check_call(self, key: KernelKey, a_shape: Shape, b_shape: Shape) -> None:
-        """Raise if a GEMM of these types may not go through this cache."""
+    def check_call(self, operation: Any, operands: Sequence[Any], dtype: np.dtype) -> None:
+        """Raise if a valid call may not go through this cache."""
 
     def register_site(self, site: Site) -> None:
         """Called with each new site before its first call."""
@@ -47,18 +51,20 @@ class DispatchCache:
         references: list[object] = []
 
         def resolve(*arguments: Any) -> object:
-            site = arguments[-1](self, *arguments[:-1])
+            site = arguments[-1].resolve(self, arguments[:-1])
             if not isinstance(site, Site):
                 return site
             self.register_site(site)
             references.append([site, *(x for x in arguments if not hasattr(x, "shape") or isinstance(x, np.dtype))])
-            if len(references) == capacity // 2:
+            if len(references) == capacity // 2 + 1:
                 self._replace_table(min(4 * capacity, _MAX_CAPACITY))
             return SiteAddress(site.address)
 
         owner = SiteTableOwner()
-        owner.entries = np.zeros((capacity, ctypes.sizeof(SiteTableEntry) // 8), np.int64)  # type: ignore[attr-defined]
-        owner.resolve = resolve  # type: ignore[attr-defined]
+        table = HashTable()
+        owner.table = np.frombuffer(table, np.int64)
+        references.append(allocate_entries(table, TableEntry, capacity))
+        owner.resolve = resolve
         self.call = make_builtin(call_from_python, owner)
 
 
@@ -75,3 +81,6 @@ class PlannedDispatchCache(DispatchCache):
         if not self._has_site:
             site.specialize_next_call()
         self._has_site = True
+
+
+DEFAULT_CACHE = DispatchCache()

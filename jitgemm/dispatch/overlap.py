@@ -10,6 +10,7 @@ from jitgemm.dispatch.request import (
     Request,
     Status,
     ViewLayout,
+    begin_work,
     get_size,
     get_stride,
     set_view_layout,
@@ -17,7 +18,7 @@ from jitgemm.dispatch.request import (
 from jitgemm.dispatch.subrequest import run_subrequest
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, call_function, load_acquire, multiply_saturating, never_inline
-from jitgemm.jit.structs import cast_to_struct, copy_struct, get_address, get_field_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, copy_struct, get_address, get_field_address, stack_allocate
 from jitgemm.kernels.context import Operand
 from jitgemm.runtime.scratch import free, malloc
 
@@ -163,3 +164,21 @@ def _view_in_memory_order(view: ArrayView, layout: ViewLayout, source: ArrayView
         axis = _find_axis_by_stride(out, position)
         layout.shape[rank - 1 - position] = get_size(source, axis) if position < out.ndim else 1
         layout.strides[rank - 1 - position] = get_stride(source, axis) if position < out.ndim else 0
+
+
+@jitable
+def begin_result(request: Request, layout: ViewLayout, ndim: int, cycles: int, thread_count: int) -> int:
+    """`begin_work` for a result of shape `layout.shape`, after checking `out` against it. Set `request.status`."""
+    out = request.operands[Operand.OUT]
+    request.result_ndim = ndim
+    request.result_shape = get_address(layout.shape)
+    request.status = Status.DONE if out.ndim == ABSENT or out.ndim == ndim else Status.INVALID_SHAPES
+    is_empty = False
+    for axis in range(min(ndim, max(out.ndim, 0))):
+        is_empty |= get_size(out, axis) == 0
+        if get_size(out, axis) != layout.shape[axis]:
+            request.status = Status.INVALID_SHAPES
+    if request.status == Status.DONE:
+        is_suspect = not (is_empty or request.flags & Flag.OUT_IS_VALID) and may_overlap_itself(out)
+        request.status = Status.POSSIBLE_SELF_OVERLAP if is_suspect else begin_work(request, cycles, thread_count)
+    return request.status

@@ -6,10 +6,18 @@ from the array headers, allocates the result, and releases the GIL.
 
 from __future__ import annotations
 
-from typing import Annotated
+from collections.abc import Callable
 
 import numpy as np
 
+from jitgemm.dispatch.hash_table import (
+    MAX_KEY_WORDS,
+    HashTable,
+    TableKey,
+    find_value,
+    finish_key,
+    insert_value,
+)
 from jitgemm.dispatch.request import (
     ABSENT,
     ArrayView,
@@ -19,12 +27,12 @@ from jitgemm.dispatch.request import (
     initialize_request,
     set_prepare_function,
 )
-from jitgemm.dispatch.specialization.state import are_words_equal, mix_hash, reduce_hash
 from jitgemm.dispatch.submit import submit_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, atomic_exchange, load_acquire, load_word, never_inline, store_release
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.intrinsics import always_inline, load_word, never_inline
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import WORD_BYTES, Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.runtime.cpython import (
@@ -43,8 +51,6 @@ from jitgemm.runtime.cpython import (
     vectorcall,
 )
 
-_MAX_KEY_WORDS = 22  # a call with more arguments is resolved by Python every time
-_PROBE_COUNT = 8
 _MAX_GIL_CYCLES = 2000  # releasing and acquiring the GIL costs more than such a product
 _KEY_FLAGS = 0x401  # NPY_ARRAY_WRITEABLE and NPY_ARRAY_C_CONTIGUOUS
 
@@ -71,14 +77,12 @@ class PrepackedOperand:
 class SiteTableOwner:
     """The builtin's `self`. Compiled code reads the slots by position, which is in the order of their names."""
 
-    __slots__ = ("entries", "resolve")
+    __slots__ = ("resolve", "table")
+    resolve: Callable[..., object]
+    table: np.ndarray  # its data is a HashTable
 
 
-class SiteTableEntry(Struct):
-    site: int  # written last, and never changed
-    is_claimed: bool
-    word_count: int
-    words: Annotated[list[int], _MAX_KEY_WORDS]
+_RESOLVE_SLOT, _TABLE_SLOT = range(2)
 
 
 class _PythonObjects(Struct):
@@ -100,66 +104,45 @@ OBJECTS.none, OBJECTS.ndarray_type, OBJECTS.site_address_type = id(None), id(np.
 @jitable
 def call_from_python(owner: int, arguments: int, argument_count: int) -> int:
     """The first `CallSite.operand_count` arguments are operands: ndarrays, None, or a prepacked B."""
-    key, hash_value, objects = stack_allocate(SiteTableEntry), 0, _get_objects()
-    key.word_count = min(argument_count, _MAX_KEY_WORDS)
-    for index in range(key.word_count):
+    key = stack_allocate(TableKey)
+    objects = _get_objects()
+    assert argument_count <= MAX_KEY_WORDS
+    for index in range(argument_count):
         word = load_word(arguments + 8 * index)
         array = cast_to_struct(ArrayObject, word)
         if array.type == objects.ndarray_type:  # the sign bit distinguishes the word from an address
             layout_bits = array.ndim & 0xFF | (array.flags & _KEY_FLAGS) << 8 | 1 << 19
             word = cast_to_struct(DescrObject, array.descr).type_word ^ layout_bits << 44
         elif array.type == objects.prepacked_type:
-            word = _get_prepacked_header(word).key_word
-        key.words[index], hash_value = word, hash_value * 33 + word
-    key.site = mix_hash(hash_value, hash_value >> 32)
-    entry = _find_entry(owner, key) if argument_count <= _MAX_KEY_WORDS else 0
-    site = load_acquire(entry) if entry else 0
-    if site and _matches(entry, key):
+            word = cast_to_struct(PrepackedHeader, _get_slot_data(word, 0)).key_word
+        key.words[index] = word
+    finish_key(key, argument_count, 0)
+    table = cast_to_struct(HashTable, _get_slot_data(owner, _TABLE_SLOT))
+    site = find_value(table, key)
+    if site:
         return _run_site(site, arguments)
 
-    result = vectorcall(load_word(owner + OBJECT_HEADER_BYTES + 8), arguments, argument_count, 0)
+    result = vectorcall(_get_slot(owner, _RESOLVE_SLOT), arguments, argument_count, 0)
     if result == 0 or cast_to_struct(ArrayObject, result).type != objects.site_address_type:
         return result
     site = unbox_integer(result)
-    if entry and atomic_exchange(entry + 8, 1) == 0:
-        _store_entry(cast_to_struct(SiteTableEntry, entry), key, site)
+    insert_value(table, key, site)
     site_owner, result = result, _run_site(site, arguments)
     decref(site_owner)
     return result
 
 
 @jitable
-def _get_prepacked_header(operand: int) -> PrepackedHeader:
+def _get_slot(python_object: int, index: int) -> int:
     always_inline()
-    return cast_to_struct(PrepackedHeader, cast_to_struct(ArrayObject, load_word(operand + OBJECT_HEADER_BYTES)).data)
+    return load_word(python_object + OBJECT_HEADER_BYTES + WORD_BYTES * index)
 
 
 @jitable
-def _matches(entry_address: int, key: SiteTableEntry) -> bool:
+def _get_slot_data(python_object: int, index: int) -> int:
+    """Return the address of the data of the ndarray in a slot."""
     always_inline()
-    entry = cast_to_struct(SiteTableEntry, entry_address)
-    return entry.word_count == key.word_count and are_words_equal(
-        get_address(entry.words), get_address(key.words), key.word_count
-    )
-
-
-@jitable
-def _find_entry(owner: int, key: SiteTableEntry) -> int:
-    """Return the address of the key's entry, or else of a free one, or 0. `key.site` holds the hash."""
-    always_inline()
-    entries = cast_to_struct(ArrayObject, load_word(owner + OBJECT_HEADER_BYTES))
-    capacity = load_word(entries.shape)
-    for probe in range(_PROBE_COUNT):
-        address = entries.data + (reduce_hash(key.site, capacity) + probe & capacity - 1) * load_word(entries.strides)
-        if load_acquire(address) == 0 or _matches(address, key):
-            return address
-    return 0
-
-
-@jitable
-def _store_entry(entry: SiteTableEntry, key: SiteTableEntry, site: int) -> None:
-    entry.word_count, entry.words = key.word_count, key.words
-    store_release(get_address(entry), site)
+    return cast_to_struct(ArrayObject, _get_slot(python_object, index)).data
 
 
 @jitable
@@ -182,7 +165,7 @@ def _run_site(site: int, arguments: int) -> int:
         elif cast_to_struct(ArrayObject, argument).type == objects.ndarray_type:
             _set_view(view, argument)
         else:
-            header = _get_prepacked_header(argument)
+            header = cast_to_struct(PrepackedHeader, _get_slot_data(argument, 0))
             request.operands[operand], request.prepacked_b = header.view, header.layout
     caller.new_result, caller.thread_state = 0, 0
     set_prepare_function(request, _prepare_result, get_address(caller))

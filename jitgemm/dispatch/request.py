@@ -8,7 +8,8 @@ from typing import Annotated
 
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, call_function, load_acquire, load_word
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_address
+from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import KernelContext
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.runtime.cpython import call_python
@@ -17,6 +18,10 @@ from jitgemm.spec.shapes import MAX_RANK
 
 MAX_OPERANDS = 66
 ABSENT = -1  # the rank of an operand that is None
+
+
+# Above the bits of `Flag`, a byte holds the axis of K in a stack of vectors, plus VECTOR_AXIS_BIAS.
+VECTOR_AXIS_SHIFT, VECTOR_AXIS_BIAS = 16, 128
 
 
 class Status(IntEnum):
@@ -48,11 +53,13 @@ class Flag(IntEnum):
     REPORT_PLAN = 16
     C_MAY_BE_OUT = 32  # each element of C is read before that of `out` is written
     OUT_IS_SEPARATE = 64  # the caller has shown that `out` overlaps no input
-    HAS_SCALING = 128  # the remaining ones are set per request
-    READS_C = 256
-    SAME_ADDRESS = 512  # of A and B
-    OUT_IS_VALID = 1024  # an exact test has shown that `out` does not overlap itself
-    FOR_SPECIALIZATION = 2048
+    A_IS_VECTOR = 128  # a stack of vectors, without an M axis
+    B_IS_VECTOR = 256
+    HAS_SCALING = 512  # the remaining ones are set per request
+    READS_C = 1024
+    SAME_ADDRESS = 2048  # of A and B
+    OUT_IS_VALID = 4096  # an exact test has shown that `out` does not overlap itself
+    FOR_SPECIALIZATION = 8192
 
 
 class ArrayView(Struct):
@@ -118,6 +125,27 @@ def get_size(view: ArrayView, axis: int) -> int:
 def get_stride(view: ArrayView, axis: int) -> int:
     always_inline()
     return load_word(view.strides + 8 * axis)
+
+
+@jitable
+def get_trailing_size(view: ArrayView, index: int) -> int:
+    """`index` counts axes from the last. A missing axis has the size 1."""
+    always_inline()
+    return get_size(view, view.ndim - 1 - index) if index < view.ndim else 1
+
+
+@jitable
+def get_trailing_stride(view: ArrayView, index: int) -> int:
+    """An axis that is missing, or has the size 1, broadcasts with the stride 0."""
+    always_inline()
+    return get_stride(view, view.ndim - 1 - index) if get_trailing_size(view, index) != 1 else 0
+
+
+@jitable
+def broadcast_sizes(first: int, second: int) -> int:
+    """Return -1 unless they broadcast."""
+    always_inline()
+    return second if first == 1 else first if second == 1 or second == first else -1
 
 
 @jitable

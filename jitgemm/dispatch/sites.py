@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 import numpy as np
-from numba.core import config
 
 from jitgemm.codegen.copy_emitter import CopyEmitter
 from jitgemm.codegen.element import Element
@@ -25,11 +24,12 @@ from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.copy import build_copy, build_copy_dispatch
 from jitgemm.runtime.state import MAX_THREADS
-from jitgemm.runtime.threads import load_worker_pool
-from jitgemm.spec.shapes import Layout, check_no_self_overlap
+from jitgemm.runtime.threads import POOL_SIZE, load_worker_pool
+from jitgemm.spec.shapes import Layout, Shape, check_no_self_overlap
 from jitgemm.targets import CpuTarget, get_active_target
 
-Layouts = Sequence[Layout | None]  # by operand
+Shapes = Sequence[Shape | None]  # by operand
+ShapeCheck = Callable[[Shapes], object]
 
 
 class SitePolicy(NamedTuple):
@@ -65,13 +65,15 @@ class Site:
         )
         self.address = ctypes.addressof(self.struct)
         self.subsites: list[Site] = []  # at which it runs its subrequests
+        self.on_failure: Callable[[int], None] = lambda status: None  # unless `policy.raises_errors`
+        self.shape_checks: list[ShapeCheck] = []  # each raises the error that explains INVALID_SHAPES, if it finds one
 
     def set_parameters(self, parameters: Struct) -> None:
         self._parameters, self.struct.parameters = parameters, ctypes.addressof(parameters)
 
     def load_all_kernels(self) -> None:
         """Load whatever a request can need, so that none compiles."""
-        if self.policy.max_threads > 1 and config.NUMBA_NUM_THREADS > 1:
+        if self.policy.max_threads > 1 and POOL_SIZE > 1:
             load_worker_pool()
         self._load_copy_site()
         for site in self.subsites:
@@ -83,9 +85,6 @@ class Site:
 
     def specialize_next_call(self) -> None:
         pass
-
-    def check_shapes(self, layouts: Layouts) -> None:
-        """Raise the error that explains INVALID_SHAPES."""
 
     def resolve_status(self, request: Request) -> None:
         """Provide what `request.status` asks for, or raise."""
@@ -107,9 +106,10 @@ class Site:
     def _raise_error(self, request: Request) -> NoReturn:
         if request.status == Status.OUT_OF_MEMORY:
             raise MemoryError("cannot allocate scratch memory for the matmul")
-        layouts = get_layouts(request)
-        self.check_shapes(layouts)
-        shapes = ", ".join(str(layout.shape) for layout in layouts if layout is not None)
+        operand_shapes = [layout and layout.shape for layout in get_layouts(request)]
+        for check in self.shape_checks:
+            check(operand_shapes)
+        shapes = ", ".join(str(shape) for shape in operand_shapes if shape is not None)
         if request.status == Status.RESULT_TOO_LARGE:
             raise MemoryError(f"the result of operands with shapes {shapes} is too large")
         raise ValueError(f"operands with shapes {shapes} are incompatible")
@@ -118,9 +118,11 @@ class Site:
         if self.policy.raises_errors:
             self.resolve_status(request)
             return True
-        with defer_signals(), suppress(Exception):  # the exception of a signal handler is not suppressed
-            self.resolve_status(request)
-            return True
+        with defer_signals():  # so the exception of a signal handler is not taken for a failure
+            with suppress(Exception):
+                self.resolve_status(request)
+                return True
+            self.on_failure(request.status)
         return False
 
 

@@ -7,7 +7,7 @@ from jitgemm.dispatch.request import ABSENT, CallSite, Flag, Request, Status, ca
 from jitgemm.dispatch.specialization.state import is_specialization_pending
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, call_function, never_inline
-from jitgemm.jit.structs import cast_to_struct, get_address
+from jitgemm.jit.pointers import cast_to_struct, get_address
 from jitgemm.kernels.context import Operand
 
 

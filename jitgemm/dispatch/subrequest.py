@@ -5,9 +5,8 @@ from __future__ import annotations
 from jitgemm.dispatch.request import ArrayView, CallSite, Flag, Request, Status, initialize_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, atomic_exchange, call_function
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_offset
-
-_STATUS = get_field_offset(Request, "status")
+from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address
+from jitgemm.jit.structs import Struct
 
 
 class MatrixLayout(Struct):
@@ -42,7 +41,7 @@ def set_matrix_view(
         2,
         itemsize,
         get_address(layout),
-        get_address(layout) + 16,
+        get_field_address(layout, "row_stride"),
     )
 
 
@@ -51,7 +50,7 @@ def run_subrequest(parent: Request, child: Request, site: int, thread_limit: int
     """Run `child`, whose operands are set, at `site`. Return False if it or an earlier one has failed.
 
     The first failure becomes `parent.status`, which must start as DONE. The parent's handler resolves it, and the
-    whole operation is repeated, so its `out` must not overlap its inputs.
+    whole operation is repeated.
     """
     if parent.status != Status.DONE:
         return False
@@ -67,7 +66,7 @@ def run_subrequest(parent: Request, child: Request, site: int, thread_limit: int
 @jitable
 def report_failure(parent: Request, status: int) -> bool:
     """Return whether this is the first failure."""
-    previous = atomic_exchange(get_address(parent) + _STATUS, status)
+    previous = atomic_exchange(get_field_address(parent, "status"), status)
     if previous != Status.DONE:
         parent.status = previous
     return previous == Status.DONE

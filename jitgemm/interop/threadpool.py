@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threadpoolctl
 
+import jitgemm
 from jitgemm.runtime import threads
 
 
@@ -20,7 +21,6 @@ class JitgemmController(threadpoolctl.LibController):
         threads.set_num_threads(max(1, num_threads))
 
     def get_version(self) -> str:
-        import jitgemm
 
         return jitgemm.__version__
 

@@ -1,4 +1,4 @@
-"""Scalar operations and control flow over llvmlite's IR builder, and the adapter that makes them Numba intrinsics.
+"""Scalar operations and control flow over llvmlite's IR builder, and the intrinsics that are made of them.
 
 By convention `e` is the emitter. An address is a 64-bit integer (a word), not an LLVM pointer.
 """
@@ -6,19 +6,13 @@ By convention `e` is the emitter. An address is a 64-bit integer (a word), not a
 from __future__ import annotations
 
 import ctypes
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import NoneType
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.base import BaseContext
-from numba.core.typing.templates import Signature
-from numba.extending import intrinsic
 
-from jitgemm.jit.structs import WORD, CType, StructPointer, emit_alloca, emit_assignment, emit_field_pointer
+from jitgemm.jit.structs import WORD, CType, emit_alloca, emit_assignment, emit_field_pointer
 
 I32 = ir.IntType(32)
 
@@ -38,7 +32,8 @@ class ScalarEmitter(ir.IRBuilder):
     def call_external(self, name: str, return_type: ir.Type, *args: Value) -> Value:
         """Call the function or LLVM intrinsic `name`, declaring it on first use."""
         function_type = ir.FunctionType(return_type, [arg.type for arg in args])
-        return self.call(cgutils.get_or_insert_function(self.module, function_type, name), args)
+        function = self.module.globals.get(name) or ir.Function(self.module, function_type, name)
+        return self.call(function, args)
 
     def offset_address(self, address: Value, index: WordLike, stride: WordLike = 1) -> Value:
         """Return `address + index * stride`."""
@@ -50,6 +45,9 @@ class ScalarEmitter(ir.IRBuilder):
 
     def smin(self, lhs: WordLike, rhs: WordLike) -> Value:
         return self.select(self.compare(lhs, "<", rhs), as_word(lhs), as_word(rhs))
+
+    def smax(self, lhs: WordLike, rhs: WordLike) -> Value:
+        return self.select(self.compare(lhs, ">", rhs), as_word(lhs), as_word(rhs))
 
     def load_unaligned(self, address: Value, value_type: ir.Type) -> Value:
         return self.load(self.inttoptr(address, value_type.as_pointer()), align=1)
@@ -176,38 +174,20 @@ class StructProxy:
         return copy
 
 
+class Intrinsic:
+    def __init__(self, emit: Callable[..., Value | StructProxy | None]) -> None:
+        self.emit = emit
+        self.__name__ = emit.__name__
+
+    def __call__(self, *args: object) -> Any:
+        raise TypeError(f"{self.__name__} can be called from compiled code only")
+
+
 def make_intrinsic(emit: Callable[..., Value | StructProxy | None]) -> Callable[..., Any]:
-    """Make `emit(e, *args)` callable from compiled code as `f(*args)`. Its IR is emitted at each call site.
+    """Make `emit(e, *args)` callable from `jitable` code as `f(*args)`. Its IR is emitted at each call site.
 
-    `e` is an instance of the `ScalarEmitter` class that its annotation names. Each argument is a word or a struct.
-    The return annotation is None, `Value` for a word, or `StructProxy` for a struct of the first argument's type.
+    `e` is an instance of the `ScalarEmitter` class that its annotation names. Each argument is a word, a struct, a
+    struct's class or a constant string. The return annotation is None, `Value` for a word, or `StructProxy` for a
+    struct of the first argument's class.
     """
-    parameters = list(inspect.signature(emit).parameters.values())
-
-    def define(typing_context: object, *actual_types: types.Type) -> tuple[Signature, Callable[..., Value]]:
-        annotations = get_type_hints(emit)
-        emitter_class = annotations[parameters[0].name]
-        arg_types = [actual if isinstance(actual, StructPointer) else types.int64 for actual in actual_types]
-
-        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[Value]) -> Value:
-            e = emitter_class(builder.block)
-            args = [
-                StructProxy(e, arg_type.ctype, value) if isinstance(arg_type, StructPointer) else value
-                for arg_type, value in zip(arg_types, values, strict=True)
-            ]
-            result = emit(e, *args)
-            builder.position_at_end(e.block)
-            if result is None:
-                return context.get_dummy_value()
-            return result.struct_pointer if isinstance(result, StructProxy) else result
-
-        if annotations["return"] is StructProxy:
-            return_type = arg_types[0]
-        else:
-            return_type = types.none if annotations["return"] is NoneType else types.int64
-        return return_type(*arg_types), generate
-
-    define.__name__ = emit.__name__
-    # Numba binds the arguments by this signature; the typing context takes the position of `e`.
-    define.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])  # type: ignore[attr-defined]
-    return intrinsic(define)
+    return Intrinsic(emit)

@@ -17,10 +17,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from numba.core import config
-from platformdirs import user_cache_path
-
 from jitgemm.jit.fingerprint import get_fingerprint
+from jitgemm.jit.lock import import_lazily
+from jitgemm.jit.numba_runtime import get_numba_setting
 
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 _SIGNATURE = b"jitgemm\0"
@@ -34,10 +33,10 @@ def get_cache_directory() -> Path | None:
     """Return None if no directory is configured and the user has no home directory."""
     if directory := os.environ.get("JITGEMM_CACHE_DIR"):
         return Path(directory)
-    if config.CACHE_DIR:
-        return Path(config.CACHE_DIR, "jitgemm")
+    if directory := get_numba_setting("CACHE_DIR"):
+        return Path(directory, "jitgemm")
     try:
-        default_directory = user_cache_path("jitgemm")
+        default_directory = import_lazily("platformdirs").user_cache_path("jitgemm")
     except RuntimeError:
         return None
     return default_directory if default_directory.is_absolute() else None  # not an unexpanded "~"

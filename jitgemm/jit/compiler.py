@@ -5,20 +5,18 @@ from __future__ import annotations
 import ctypes
 import gc
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-import numba
 from llvmlite import binding
-from numba.core import config
-from numba.core.codegen import initialize_llvm
-from numba.core.runtime import _nrt_python
 
+from jitgemm.jit import checks
 from jitgemm.jit.cache import read_entry, write_entry
 from jitgemm.jit.interrupts import defer_signals
-from jitgemm.jit.lock import COMPILER_LOCK
-from jitgemm.targets import get_llvm_features
+from jitgemm.jit.lock import COMPILER_LOCK, import_lazily
+from jitgemm.jit.numba_runtime import compile_prange_function, import_numba, register_runtime_symbols
+from jitgemm.targets import get_cpu_name, get_llvm_features
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -26,7 +24,7 @@ WordFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)  # makes the add
 
 
 def jitable(function: F) -> F:
-    """Mark a function as callable from compiled code. `frontend.py` defines the subset of Python that it may use."""
+    """Mark a function as callable from compiled code. `subset.py` defines the subset of Python that it may use."""
     function.is_jitable = True  # type: ignore[attr-defined]
     return function
 
@@ -40,24 +38,30 @@ class KernelSpec(NamedTuple):
     build: Callable[..., object]
     arguments: tuple[Hashable, ...] = ()
     uses_prange: bool = False
+    is_checked: bool = False
 
     @property
     def cache_key(self) -> str:
-        return f"{self.build.__module__}.{self.build.__qualname__}{self.arguments!r}"
+        runtime = f" on Numba {import_numba().__version__}" if self.uses_prange else ""
+        mode = " with checks" * self.is_checked
+        return f"{self.build.__module__}.{self.build.__qualname__}{self.arguments!r}{runtime}{mode}"
 
 
 _addresses: dict[KernelSpec, int] = {}
+on_compile: Callable[[KernelSpec], AbstractContextManager[object]] = nullcontext  # surrounds each compilation
 
 
 def load_function(spec: KernelSpec) -> int:
     """Return the address of the machine code, which stays loaded until the process exits."""
+    if checks.is_enabled and not spec.arguments:  # vector code is generated, and has nothing to check
+        spec = spec._replace(is_checked=True)
     if spec not in _addresses:
         with defer_signals(), COMPILER_LOCK:
             if spec not in _addresses:
-                initialize_llvm()
                 entry = read_entry(spec.cache_key)
                 if entry is None:
-                    entry = _compile_entry(spec)
+                    with on_compile(spec), _disable_garbage_collection():
+                        entry = _compile_entry(spec)
                     write_entry(spec.cache_key, entry)
                 _addresses[spec] = _link_entry(entry, spec.uses_prange)
     return _addresses[spec]
@@ -69,32 +73,27 @@ def is_cached(spec: KernelSpec) -> bool:
 
 def _compile_entry(spec: KernelSpec) -> bytes:
     """Return the entry point's name and the object code, separated by a zero byte."""
+    import_numba()
     function = spec.build if hasattr(spec.build, "is_jitable") else spec.build(*spec.arguments)
     assert callable(function)
-    with _configure_compilation():
-        if spec.uses_prange:
-            result = numba.cfunc(numba.int64(numba.int64), parallel=True)(function)
-            name, code = result.native_name, result._library._get_compiled_object()
-        else:
-            from jitgemm.jit.frontend import lower_module  # a process with a filled cache never needs it
-
-            module, name = lower_module(function)
-            _optimize_module(module, is_vector_code=bool(spec.arguments))
-            code = _get_target_machine().emit_object(module)
+    if spec.uses_prange:
+        name, code = compile_prange_function(function)
+    else:
+        module, name = import_lazily("jitgemm.jit.frontend").lower_module(function, spec.is_checked)
+        _optimize_module(module, is_vector_code=bool(spec.arguments))
+        code = _get_target_machine().emit_object(module)
     return b"\0".join([name.encode(), code])
 
 
 @contextmanager
-def _configure_compilation() -> Iterator[None]:
-    """Kernels have no interpreted form, so NUMBA_DISABLE_JIT does not apply. Garbage collection would add a third."""
-    was_jit_disabled, was_gc_enabled = config.DISABLE_JIT, gc.isenabled()
+def _disable_garbage_collection() -> Iterator[None]:
+    """Collections would add a third to the time of a compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        config.DISABLE_JIT = False
-        gc.disable()
         yield
     finally:
-        config.DISABLE_JIT = was_jit_disabled
-        if was_gc_enabled:
+        if was_enabled:
             gc.enable()
 
 
@@ -110,10 +109,12 @@ def _optimize_module(module: binding.ModuleRef, is_vector_code: bool) -> None:
 
 
 def _create_target_machine() -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()  # for inline assembly
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(
-        cpu=binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME,
+        cpu=get_cpu_name(),
         features=get_llvm_features(),
         opt=3,
         reloc="static" if target.name.startswith("x86") else "default",
@@ -128,8 +129,7 @@ _get_target_machine = cache(_create_target_machine)
 def _link_entry(entry: bytes, uses_numba_runtime: bool) -> int:
     """Each function gets its own engine, because symbol names from different processes may collide."""
     if uses_numba_runtime:
-        numba.core.registry.cpu_target.target_context  # noqa: B018  registers the C helpers that Numba's code calls
-        binding.add_symbol("NRT_Free", _nrt_python.c_helpers["Free"])  # Numba registers this one only as it compiles
+        register_runtime_symbols()
     name, _, code = entry.partition(b"\0")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _create_target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -10,12 +10,10 @@ from importlib import machinery, resources
 from importlib.resources.abc import Traversable
 
 import llvmlite
-import numba
 import numpy as np
 from llvmlite import binding
-from numba.core import config
 
-from jitgemm.targets import get_host_features
+from jitgemm.targets import get_cpu_name, get_host_features
 
 _UNCOMPILED_DIRECTORIES = ("__pycache__", "bench", "cli", "onnx")
 
@@ -52,8 +50,7 @@ def get_fingerprint() -> str | None:
     """Return a hexadecimal digest, or None if the source is unknown and compiled code must not be cached."""
     if _SOURCE_DIGEST is None:
         return None
-    target = binding.get_process_triple(), config.CPU_NAME or binding.get_host_cpu_name(), sorted(get_host_features())
+    target = binding.get_process_triple(), get_cpu_name(), sorted(get_host_features())
     # The extension suffix distinguishes free-threaded and debug builds, whose object layouts differ.
     abi = sys.implementation.cache_tag, machinery.EXTENSION_SUFFIXES, np.__version__
-    compiler = numba.__version__, llvmlite.__version__, int(config.OPT)
-    return hashlib.sha256(repr((target, abi, compiler)).encode() + _SOURCE_DIGEST).hexdigest()
+    return hashlib.sha256(repr((target, abi, llvmlite.__version__)).encode() + _SOURCE_DIGEST).hexdigest()

@@ -1,18 +1,13 @@
 """Lowers a `jitable` function and its callees to one LLVM module, with Numba's front end, type inference and lowering.
 
 `numba.njit` optimizes and assembles every callee separately and then again inside each caller, which takes 10 s for
-the planner. Here LLVM sees each function once. The supported subset of Python is what the kernels need:
-
-- A value is a 64-bit word, a bool, a tuple of these, or a pointer to a `Struct`. Enum members are words.
-- `//` and `%` are unsigned, so both operands must be non-negative. Nothing raises an exception.
-- Functions have the C calling convention. A `jitable` function that is passed as an argument becomes its address.
+the planner. Here LLVM sees each function once. `subset.py` defines the Python that is supported.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from enum import EnumType
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -31,14 +26,18 @@ from numba.core import (
     typing,
 )
 from numba.core import ir as numba_ir
-from numba.core.extending import _Intrinsic, models, register_model
+from numba.core.extending import models, register_model
 from numba.core.typed_passes import type_inference_stage
 from numba.core.typing import collections  # noqa: F401  registers the typing of tuple indexing
 from numba.core.typing.templates import Registry, Signature, builtin_registry
 from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401  registers their lowerings
 
-from jitgemm.jit.structs import WORD, StructPointer
+from jitgemm.jit import checks
+from jitgemm.jit.builder import Intrinsic
+from jitgemm.jit.numba_types import StructPointer, type_intrinsic
+from jitgemm.jit.structs import WORD
+from jitgemm.jit.subset import INSTRUCTIONS, normalize_function, reject
 
 _ArgumentTypes = tuple[types.Type, ...]
 _Instance = tuple[Callable[..., Any], _ArgumentTypes]
@@ -59,8 +58,8 @@ class _FunctionType(types.Function):
         return self.function
 
     def get_call_type(self, context: Any, args: _ArgumentTypes, kwargs: Any) -> Signature:
-        if isinstance(self.function, _Intrinsic):
-            return self.function._defn(context, *args)[0]
+        if isinstance(self.function, Intrinsic):
+            return type_intrinsic(self.function, args)[0]
         args = tuple(types.int64 if isinstance(x, types.Integer | types.Boolean) else x for x in args)
         if self.function in (min, max):
             return types.int64(*args)
@@ -85,11 +84,11 @@ class _TypingContext(typing.BaseContext):
         if not self._registries:
             registry = Registry()
             registry.functions, registry.globals = builtin_registry.functions, builtin_registry.globals
-            registry.attributes = [x for x in builtin_registry.attributes if x.key in (StructPointer, types.Module)]
+            registry.attributes = [x for x in builtin_registry.attributes if x.key is StructPointer]
             self.install_registry(registry)
 
     def resolve_value_type(self, value: object) -> types.Type:
-        is_function = value is min or value is max or isinstance(value, _Intrinsic) or hasattr(value, "is_jitable")
+        is_function = value is min or value is max or isinstance(value, Intrinsic) or hasattr(value, "is_jitable")
         return _FunctionType(value) if is_function else super().resolve_value_type(value)  # type: ignore[arg-type]
 
     def resolve_function_type(self, function: Any, args: Sequence[types.Type], kwargs: Any) -> Signature | None:
@@ -143,8 +142,10 @@ class _TargetContext(cpu.CPUContext):
         key = function.typing_key if isinstance(function, types.Function) else function
         if key in (min, max):
             return partial(_emit_extremum, "llvm.smin.i64" if key is min else "llvm.smax.i64")
-        if isinstance(key, _Intrinsic):
-            generate = key._defn(self.typing_context, *signature.args)[1]
+        if key is checks.check_condition and not self.active_code_library.is_checked:
+            return lambda builder, args, loc=None: self.get_dummy_value()
+        if isinstance(key, Intrinsic):
+            generate = type_intrinsic(key, signature.args)[1]
             return lambda builder, args, loc=None: generate(self, builder, signature, args)
         if isinstance(function, _FunctionType):
             return partial(self._emit_call, function.function, signature)
@@ -173,30 +174,30 @@ class _Interpreter(interpreter.Interpreter):
         return function_ir
 
 
-_INSTRUCTIONS = {
-    operator.add: "add",
-    operator.sub: "sub",
-    operator.mul: "mul",
-    operator.floordiv: "udiv",
-    operator.mod: "urem",
-    operator.lshift: "shl",
-    operator.rshift: "ashr",
-    operator.and_: "and_",
-    operator.or_: "or_",
-    operator.xor: "xor",
-}
-
-
 class _Lower(lowering.Lower):
     def lower_binop(self, result_type: types.Type, expression: numba_ir.Expr, function: Any) -> ir.Value:
         """Each operator is one instruction on words. Numba would search its overloads again for every use."""
         lhs, rhs = (self._load_word(x.name) for x in (expression.lhs, expression.rhs))
-        if function in _INSTRUCTIONS:
-            result = getattr(self.builder, _INSTRUCTIONS[function])(lhs, rhs)
+        if function in INSTRUCTIONS:
+            if self.library.is_checked:
+                self._check_operands(function, lhs, rhs)
+            result = getattr(self.builder, INSTRUCTIONS[function])(lhs, rhs)
             return self.builder.trunc(result, ir.IntType(1)) if result_type == types.boolean else result
         return self.builder.icmp_signed(OPERATORS_TO_BUILTINS[function], lhs, rhs)
 
+    def _check_operands(self, function: Callable[[int, int], int], lhs: ir.Value, rhs: ir.Value) -> None:
+        builder = self.builder
+        location = f"{self.loc.filename}:{self.loc.line}"
+        if function in (operator.floordiv, operator.mod):
+            has_failed = builder.or_(builder.icmp_signed("<", lhs, WORD(0)), builder.icmp_signed("<=", rhs, WORD(0)))
+            checks.emit_check(builder, has_failed, f"{location}: a dividend is negative, or a divisor is not positive")
+        elif function in (operator.lshift, operator.rshift):
+            has_failed = builder.icmp_unsigned(">=", rhs, WORD(WORD.width))
+            checks.emit_check(builder, has_failed, f"{location}: a shift count is not from 0 to 63")
+
     def _load_word(self, name: str) -> ir.Value:
+        if not isinstance(self.typeof(name), types.Integer | types.Boolean):
+            reject(self.loc, f"an operator on a value of type {self.typeof(name)}")
         value = self.loadvar(name)
         return value if value.type == WORD else self.builder.zext(value, WORD)
 
@@ -219,7 +220,8 @@ class _TypedFunction(NamedTuple):
 class _Library:
     """The part of Numba's `CodeLibrary` that lowering uses. It keeps the IR as text and compiles nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_checked: bool) -> None:
+        self.is_checked = is_checked
         self.source = ""
         self.callees: list[_Instance] = []
 
@@ -230,26 +232,10 @@ class _Library:
         self.source = str(module)
 
 
-def _fold_constants(function_ir: numba_ir.FunctionIR) -> None:
-    """Make integers and enum members plain int64 constants: literal types multiply the time of type inference."""
-    for block in function_ir.blocks.values():
-        enums: dict[str, EnumType] = {}
-        for statement in block.find_insts(numba_ir.Assign):
-            source, value = statement.value, None
-            if isinstance(source, numba_ir.Global | numba_ir.FreeVar | numba_ir.Const):
-                value = source.value
-            elif isinstance(source, numba_ir.Expr) and source.op == "getattr" and source.value.name in enums:
-                value = getattr(enums[source.value.name], source.attr)
-            if isinstance(value, EnumType):
-                enums[statement.target.name], value = value, 0
-            if isinstance(value, int):
-                statement.value = numba_ir.Const(value if isinstance(value, bool) else int(value), source.loc, False)
-
-
 def _run_type_inference(function: Callable[..., Any], argument_types: _ArgumentTypes) -> _TypedFunction:
     context, identity = _get_context(), bytecode.FunctionIdentity.from_function(function)
     function_ir = _Interpreter(identity).interpret(bytecode.ByteCode(identity))
-    _fold_constants(function_ir)
+    normalize_function(function_ir)
     typed = type_inference_stage(context.typing_context, context, function_ir, argument_types, None)
     descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
         function_ir, typed.typemap, typed.return_type, typed.calltypes, context.mangler, False, False, ()
@@ -261,12 +247,15 @@ _infer_types = cache(_run_type_inference)
 
 
 @cache
-def _lower_callee(instance: _Instance) -> _Library:
-    return _lower_function(*_infer_types(*instance))
+def _lower_callee(instance: _Instance, is_checked: bool) -> _Library:
+    return _lower_function(*_infer_types(*instance), is_checked)
 
 
-def _lower_function(function_ir: numba_ir.FunctionIR, descriptor: funcdesc.FunctionDescriptor) -> _Library:
-    context, library = _get_context(), _Library()
+def _lower_function(
+    function_ir: numba_ir.FunctionIR, descriptor: funcdesc.FunctionDescriptor, is_checked: bool
+) -> _Library:
+    context = _get_context()
+    library = _Library(is_checked)
     with context.push_code_library(library):
         _Lower(context, library, descriptor, function_ir, metadata={}).lower()
     return library
@@ -276,16 +265,16 @@ def _get_entry_instance(function: Callable[..., Any]) -> _Instance:
     return function, (types.int64,) * function.__code__.co_argcount
 
 
-def lower_module(function: Callable[..., int]) -> tuple[binding.ModuleRef, str]:
+def lower_module(function: Callable[..., int], is_checked: bool) -> tuple[binding.ModuleRef, str]:
     """Return the unoptimized module of a function of words, and the name of its only exported symbol."""
     _get_context().refresh()
     module, lowered = binding.parse_assembly(""), set[_Instance]()
     with targetconfig.ConfigStack().enter(compiler.Flags()):
         entry = _run_type_inference(*_get_entry_instance(function))  # not cached: each builder makes a new closure
-        libraries = [_lower_function(*entry)]
+        libraries = [_lower_function(*entry, is_checked)]
         for library in libraries:  # grows as callees are found
             module.link_in(binding.parse_assembly(library.source))
-            libraries += [_lower_callee(x) for x in dict.fromkeys(library.callees) if x not in lowered]
+            libraries += [_lower_callee(x, is_checked) for x in dict.fromkeys(library.callees) if x not in lowered]
             lowered.update(library.callees)
     name = entry.descriptor.mangled_name
     for symbol in (*module.functions, *module.global_variables):

@@ -11,10 +11,15 @@ from llvmlite import binding
 
 from jitgemm.jit.compiler import KernelSpec, WordFunction, jitable, load_function
 from jitgemm.jit.intrinsics import declare_symbol, store_release
-from jitgemm.jit.structs import Struct, cast_to_struct, get_field_offset
+from jitgemm.jit.pointers import cast_to_struct
+from jitgemm.jit.structs import Struct, get_field_offset
+from jitgemm.targets import CACHE_LINE_BYTES
 
 S = TypeVar("S", bound=Struct)
-_ALIGNMENT = 64
+
+
+def make_immortal(owner: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 def define_global(name: str, struct_type: type[S]) -> tuple[S, Callable[[], S]]:
@@ -22,9 +27,9 @@ def define_global(name: str, struct_type: type[S]) -> tuple[S, Callable[[], S]]:
 
     Its pages take no memory until they are written. It is never freed: worker threads may outlive the interpreter.
     """
-    memory = np.zeros(ctypes.sizeof(struct_type) + _ALIGNMENT, np.uint8)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
-    address = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
+    memory = np.zeros(ctypes.sizeof(struct_type) + CACHE_LINE_BYTES, np.uint8)
+    make_immortal(memory)
+    address = memory.ctypes.data + -memory.ctypes.data % CACHE_LINE_BYTES
     binding.add_symbol(name, address)
     get_symbol_address = declare_symbol(name)
 

@@ -8,10 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from llvmlite import binding, ir
-from numba.core import types
-from numba.core.base import BaseContext
-from numba.core.typing.templates import Signature
-from numba.extending import intrinsic
 
 from jitgemm.jit.builder import ScalarEmitter, Value, make_intrinsic
 from jitgemm.jit.structs import WORD, WORD_BYTES
@@ -132,18 +128,12 @@ def declare_function(name: str) -> Callable[..., int]:
     Only `jitable` code can use it. The upper half of an `int` result is undefined.
     """
 
-    def define(typing_context: object, *arg_types: types.Type) -> tuple[Signature, Callable[..., Value]]:
-        arg_count = len(arg_types)
+    def call_by_name(e: ScalarEmitter, *args: Value) -> Value:
+        function_type = ir.FunctionType(WORD, [WORD] * len(args))
+        function = e.module.globals.get(name) or ir.Function(e.module, function_type, name)
+        return e.call(e.bitcast(function, function_type.as_pointer()), args)
 
-        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[Value]) -> Value:
-            function_type = ir.FunctionType(WORD, [WORD] * arg_count)
-            function = builder.module.globals.get(name) or ir.Function(builder.module, function_type, name)
-            return builder.call(builder.bitcast(function, function_type.as_pointer()), values)
-
-        return types.int64(*[types.int64] * arg_count), generate
-
-    define.__name__ = name
-    return intrinsic(define)
+    return make_intrinsic(call_by_name)
 
 
 def bind_function(name: str, address: int | None) -> Callable[..., int]:

@@ -46,20 +46,26 @@ class KernelSlot(IntEnum):
     OPERAND_SUMS = 7  # TaskState
     EPILOGUE = 8  # TaskState
     ADD_PARTIAL_SUMS = 9  # ReductionParams
-    MACROKERNEL_N = 10  # MacrokernelParams, like the next five
+    MACROKERNEL_N = 10  # MacrokernelParams, like the next seven
     MACROKERNEL_K = 11
     MACROKERNEL_BATCH = 12
     MACROKERNEL_N_CONVERTING = 13  # widens or decodes B as it loads it
     MACROKERNEL_K_CONVERTING = 14
     MACROKERNEL_N_FUSED = 15  # adds C and applies relu in registers
-    COPY_A = 16  # CopyParams, like all that follow
-    COPY_B = 17
-    COPY_C = 18
-    COPY_OUT = 19
-    INTERLEAVE_A = 20
-    INTERLEAVE_B = 21
-    RAW_COPY_B = 22  # without conversion
-    RAW_COPY_OUT = 23
+    MACROKERNEL_N_STRIDED = 16  # loads the rows of B element by element
+    MACROKERNEL_N_STRIDED_FUSED = 17
+    COPY_A = 18  # CopyParams, like all that follow
+    COPY_B = 19
+    COPY_C = 20
+    COPY_OUT = 21
+    INTERLEAVE_A = 22
+    INTERLEAVE_B = 23
+    RAW_COPY_B = 24  # without conversion
+    RAW_COPY_OUT = 25
+
+
+def make_kernel_mask(*slots: KernelSlot) -> int:
+    return sum(1 << slot for slot in slots)
 
 
 class OperandTraits(Struct):
@@ -77,9 +83,24 @@ class PrepackedTraits(Struct):
     """How the layout of a prepacked B relates to the arithmetic."""
 
     is_readable: bool  # by a macrokernel, provided that the panel width fits its tile
-    is_decoded: bool  # into float32, by the converting macrokernel and by UNPACK_B
+    max_in_place_rows: int  # for a larger M, each block is unpacked once instead of being read by each tile
+    max_in_place_tile_rows: int
+    unpacks_to_panels: bool  # UNPACK_B gives the packed panels of a readable B; otherwise rows, which are then packed
+    unpack_kernel_mask: int  # the slots that unpacking calls
     k_pack: int
     unpacked_itemsize: int
+
+
+class Capabilities(Struct):
+    """What a kernel variant allows the planner to do, and what it needs."""
+
+    can_reorient: bool  # swap the operands, vectorize over the batch, or fold a batch axis into N
+    can_split_k: bool
+    can_specialize: bool
+    can_compute_triangle: bool  # a @ a.mT is exactly symmetric
+    packs_addend: bool  # the epilogue reads a copy of C, so that C may be `out`
+    required_kernel_mask: int  # the slots that every product calls
+    operand_sum_bytes: int  # of scratch for each row of A and each column of B, for OPERAND_SUMS
 
 
 class KernelContext(Struct):
@@ -104,11 +125,10 @@ class KernelContext(Struct):
     batch_nr: int
 
     has_plain_operands: bool  # A, B and `out` are arrays of the accumulator's dtype, and there is no activation
-    is_commutative: bool  # a @ a.mT is exactly symmetric
     has_c_dtype: bool
     has_activation: bool
     has_fused_epilogue: bool  # MACROKERNEL_N_FUSED exists
-    needs_operand_sums: bool  # the epilogue reads the row sums of A and the column sums of B
+    capabilities: Capabilities
     ones_addresses: Annotated[list[int], 3]  # by element size: a block of K filled with ones
 
     traits: Annotated[list[OperandTraits], Operand.C + 1]

@@ -11,7 +11,7 @@ from jitgemm.codegen.copy_emitter import K_GROUP_BYTES, SUBTILE_SIZE, CopyEmitte
 from jitgemm.codegen.params import CopyParams
 from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.intrinsics import call_function, optimize_for_size, zero_memory
-from jitgemm.jit.structs import cast_to_struct
+from jitgemm.jit.pointers import cast_to_struct
 
 _UNIT_AXIS_SORT_KEY = 1 << 62  # above any stride, so that an axis of size 1 becomes the outermost
 

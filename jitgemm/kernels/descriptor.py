@@ -7,7 +7,8 @@ from typing import Annotated
 
 from jitgemm.codegen.params import MacrokernelParams, MatrixView
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.structs import Struct, cast_to_struct
+from jitgemm.jit.pointers import cast_to_struct
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import OPERAND_COUNT, KernelContext, Operand
 from jitgemm.spec.shapes import MAX_RANK
 
@@ -83,7 +84,6 @@ class GemmDescriptor(Struct):
     has_scaling: bool  # alpha, or the beta of a C that is read, is not 1
     has_epilogue: bool  # `KernelSlot.EPILOGUE` runs
     has_fused_epilogue: bool
-    gathers_b: bool  # the rows of B are strided and in place; only a specialized macrokernel can read them
     is_symmetric: bool  # only the upper triangle is computed, and then mirrored
     is_indexed: bool
     params: MacrokernelParams  # of a full block: one row block of a task over one block of K

@@ -14,7 +14,7 @@ from __future__ import annotations
 from jitgemm.codegen.params import NO_DIAGONAL
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import call_function, load_word, store_word
-from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import (
     IN_PLACE,
@@ -139,7 +139,7 @@ def _run_task(gemm: GemmDescriptor, task: TaskState, row_count: int) -> None:
         while task.row_offset < row_count:
             params.m = min(full_block.m, row_count - task.row_offset)
             _run_row_block(gemm, task, k_stop)
-            if context.needs_operand_sums:
+            if gemm.kernel_mask >> KernelSlot.OPERAND_SUMS & 1:
                 call_kernel(context, KernelSlot.OPERAND_SUMS, get_address(task))
             if is_last and gemm.kernel_mask >> KernelSlot.OUTPUT_STAGE & 1:
                 call_kernel(context, KernelSlot.OUTPUT_STAGE, get_address(task))

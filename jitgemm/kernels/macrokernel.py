@@ -9,7 +9,7 @@ from jitgemm.codegen.params import IndexView, LoopOrder, MacrokernelParams, Matr
 from jitgemm.jit.builder import FieldConstants, ScalarEmitter, StructProxy, make_intrinsic
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, count_whole_blocks, load_word
-from jitgemm.jit.structs import cast_to_struct, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, stack_allocate
 
 
 @jitable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitgemm.codegen.params import CopyParams
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import GemmArgs, GemmDescriptor, get_context, get_outer_batch_offset
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
@@ -13,7 +13,7 @@ from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, p
 @jitable
 def mirror_upper_triangle(args_address: int) -> int:
     """The macrokernel has computed whole `nr` x `nr` blocks on the diagonal. A task mirrors the rest of one panel."""
-    gemm = cast_to_struct(GemmDescriptor, cast_to_struct(GemmArgs, args_address).variant)
+    gemm = cast_to_struct(GemmDescriptor, cast_to_struct(GemmArgs, args_address).descriptor)
     cycles = gemm.matrix_count * gemm.m_axis.size * gemm.n_axis.size // 2
     thread_count = choose_thread_count(cycles, gemm.tasks.thread_count)
     parallel_for(_mirror_panels, args_address, gemm.matrix_count * (gemm.tasks.panel_count - 1), thread_count, cycles)

@@ -10,7 +10,8 @@ from jitgemm.codegen.params import CopyParams
 from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import atomic_add
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_context, set_view_strides
 from jitgemm.kernels.driver import PARTIAL_SUMS_HEADER_BYTES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitgemm.codegen.params import CopyParams
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import zero_memory
-from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_context
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from jitgemm.codegen.params import CopyParams
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.kernels.context import KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import GemmDescriptor, TaskState, get_context
-from jitgemm.spec.shapes import Shape
-
-_ALIGNMENT = 64
+from jitgemm.spec.shapes import Shape, get_matrices_shape
+from jitgemm.targets import CACHE_LINE_BYTES
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class PanelFormat:
         """Return an array whose first two axes are the matrix and the panel."""
         (matrices,) = arrays
         matrix_count, k, n = matrices.shape
-        panels = allocate_panels((matrix_count, -(-n // width), -(-k // self.k_pack), width, self.k_pack), self.dtype)
+        panels = allocate_panels(
+            (matrix_count, ceil_div(n, width), ceil_div(k, self.k_pack), width, self.k_pack), self.dtype
+        )
         for panel, values in _iterate_matching_slices(panels, matrices):
             panel[...] = values.view(np.uint8) != 0 if self.dtype.kind == "b" else values
         return panels
@@ -48,11 +50,20 @@ class PanelFormat:
             values[...] = panel
         return matrices
 
+    def serialize(self, panels: np.ndarray, shape: Shape) -> tuple[object, ...]:
+        """Return the arguments of `_restore_packed`."""
+        values = self.read_values(panels, *get_matrices_shape(shape)[1:])
+        return 1, self.dtype.name, shape, to_little_endian(values).tobytes()
+
+
+def to_little_endian(values: np.ndarray) -> np.ndarray:
+    return values if np.little_endian else values.byteswap()
+
 
 def allocate_panels(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """Return aligned zeros with a margin at each end, because a vector load may overhang a panel."""
-    memory = np.zeros(prod(shape) * dtype.itemsize + 3 * _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, _ALIGNMENT + -memory.ctypes.data % _ALIGNMENT)
+    memory = np.zeros(prod(shape) * dtype.itemsize + 3 * CACHE_LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, CACHE_LINE_BYTES + -memory.ctypes.data % CACHE_LINE_BYTES)
 
 
 def _iterate_matching_slices(panels: np.ndarray, matrices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from jitgemm.codegen.softmax import STATISTICS_BYTES, Softmax, SoftmaxParams
 from jitgemm.jit.builder import make_intrinsic
-from jitgemm.jit.structs import Struct, cast_to_struct, copy_struct, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, copy_struct, stack_allocate
+from jitgemm.jit.structs import Struct
 
 
 class SoftmaxBlock(Struct):

@@ -1,4 +1,4 @@
-"""The planner's tunable thresholds: one record per CPU target.
+"""The planner's tunable thresholds: the same for all CPUs, apart from the cache sizes.
 
 All values were measured on two cores of an AMD EPYC, Zen 3 (AVX2) and Zen 5 (AVX-512), except where a field says
 otherwise. The Arm and baseline targets have the x86 values, unmeasured. A field marked [order] sets the summation
@@ -7,14 +7,32 @@ order, so changing it changes the bits of results.
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
 from jitgemm.jit.structs import Struct
-from jitgemm.targets import CpuTarget
+from jitgemm.targets import KIB, CpuTarget
 
 
 class Tuning(Struct):
     l1_block_bytes: int  # the part of the L1 cache that one packed block may fill
     l1_bytes: int  # an operand block that spans no more stays in the L1 cache without packing
     l2_bytes: int
+    nominal_l2_bytes: int  # [order] that of the CPU target, so that the order does not depend on the machine
+    cache_way_bytes: int  # addresses that are a multiple of this apart share a set of the L1 cache
+    max_conflicting_lines: int  # that a tile may read from one set
+    conflict_stride_bytes: int  # rows that are a multiple of this apart map to few sets, so B is packed sooner
+    padded_stride_bytes: int  # a packed row whose length is a multiple of this gets one more vector
+    max_latency_bound_rows: int  # [order] a result up to this size has too few accumulators for a long K
+    max_latency_bound_cols: int  # [order]
+    tasks_per_thread: int  # enough for work stealing to balance the load
+    max_row_splits: int  # of a task whose rows share a packed B
+    long_cycles: int  # from here, balance matters more than the cost of planning and of extra tasks
+    max_extra_blocks: int  # bounds the search for a partition among threads, like the next
+    max_n_block_candidates: int
+    balanced_share_percent: int  # of the mean, up to which the busiest thread's share has no penalty
+    doubling_excess_percent: int  # the excess over that at which a partition's cost counts twice
     task_cycles: int  # the target cost of a task that consists of whole matrices
 
     max_kc: int  # [order] terms that one lane adds sequentially, which bounds the rounding error
@@ -50,11 +68,38 @@ class Tuning(Struct):
     min_specialized_cycles: int  # below this, a call's time is not in the macrokernel
 
 
+@cache
+def read_cache_sizes(directory: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int] | None:
+    """Return the bytes of the L1 data cache and of the L2 cache, or None unless Linux reports them."""
+    sizes = {}
+    with suppress(OSError, ValueError):
+        for index in directory.glob("index*"):
+            level, kind, size = ((index / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction":
+                sizes[level] = int(size.removesuffix("K")) * KIB
+    return (sizes["1"], sizes["2"]) if sizes.get("1") and sizes.get("2") else None
+
+
 def get_tuning(target: CpuTarget) -> Tuning:
+    l1_bytes, l2_bytes = read_cache_sizes() or (32 << 10, target.l2_bytes)
     return Tuning(
-        l1_block_bytes=16 << 10,
-        l1_bytes=32 << 10,
-        l2_bytes=target.l2_bytes,
+        l1_block_bytes=l1_bytes // 2,
+        l1_bytes=l1_bytes,
+        l2_bytes=l2_bytes,
+        nominal_l2_bytes=target.l2_bytes,
+        cache_way_bytes=4096,
+        max_conflicting_lines=32,
+        conflict_stride_bytes=512,
+        padded_stride_bytes=1024,
+        max_latency_bound_rows=3,
+        max_latency_bound_cols=4,
+        tasks_per_thread=8,
+        max_row_splits=16,
+        long_cycles=2_000_000,
+        max_extra_blocks=12,
+        max_n_block_candidates=64,
+        balanced_share_percent=110,
+        doubling_excess_percent=16,
         task_cycles=20_000,
         max_kc=384,
         max_strided_kc=128,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jitgemm.api.attention import attention_with_cache
+from jitgemm.api.attention import attention
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.patterns import SCALED, Match, Replacement, is_fusible_scale
 from jitgemm.onnx.program import SHAPE_EXPRESSION, Value
@@ -92,7 +92,7 @@ def fuse_attention(match: Match) -> Replacement | None:
             merged = np.empty((batch_size, length, head_count, value.shape[-1]), dtype)
             out = merged.transpose(_MERGE_HEADS_PERMUTATION)
         key = key.mT if is_key_transposed else key
-        result = attention_with_cache(cache, query, key, value, mask, scale=scale, out=out)
+        result = attention(query, key, value, mask, scale=scale, out=out, _cache=cache)
         return (merged if merges_heads else result,)
 
     inputs = [operands["query"], operands["key"], x["value"], mask_name, *[name for name, _ in exponents]]

@@ -14,7 +14,8 @@ from llvmlite import ir
 from jitgemm.codegen.emitter import Emitter, splat_constant
 from jitgemm.jit.builder import I32, StructProxy, Value, make_intrinsic
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
-from jitgemm.jit.structs import WORD, Struct, cast_to_struct, emit_field_pointer, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import WORD, Struct, emit_field_pointer
 from jitgemm.onnx.compilation import add_source_to_cache_key
 from jitgemm.runtime.cpython import ArrayObject
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for

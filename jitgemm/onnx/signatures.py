@@ -9,7 +9,8 @@ import numpy as np
 
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import declare_function, load_word, store_word
-from jitgemm.jit.structs import WORD_BYTES, cast_to_struct
+from jitgemm.jit.pointers import cast_to_struct
+from jitgemm.jit.structs import WORD_BYTES
 from jitgemm.onnx.compilation import add_source_to_cache_key
 from jitgemm.runtime.cpython import ArrayObject, DescrObject, make_builtin
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any, NamedTuple, Protocol
 
@@ -37,7 +37,7 @@ def check_labels(operands: Sequence[KeyedOperand]) -> None:
 
     Each entry is (argument name, the operand as the caller passed it, axis keys aligned with its last axes).
     """
-    if not _has_two_labelled([operand for _, operand, _ in operands]):
+    if not has_two_labelled([operand for _, operand, _ in operands]):
         return
     axes_by_key: dict[Hashable, dict[int, list[_AxisLabels]]] = defaultdict(lambda: defaultdict(list))
     for operand_index, (_, operand, keys) in enumerate(operands):
@@ -50,50 +50,7 @@ def check_labels(operands: Sequence[KeyedOperand]) -> None:
                 _check_axis_pair(operands[first][0], axes[first][0], operands[second][0], labels)
 
 
-def check_matmul_labels(
-    a: object, b: object, c: object = None, *, transpose_a: bool = False, transpose_b: bool = False
-) -> None:
-    """Check the labels of `a @ b + c` on the batch, M, N and K axes."""
-    if _has_two_labelled((a, b, c)):
-        check_labels(_assign_matmul_keys(a, b, "c", c, transpose_a, transpose_b))
-
-
-def check_quantized_labels(a: object, b: object, bias: object, parameters: Mapping[str, object]) -> None:
-    """Check `a @ b + bias` and its scales and zero points, whose names in `parameters` start with "a_" or "b_"."""
-    if not _has_two_labelled((a, b, bias, *parameters.values())):
-        return
-    operands = _assign_matmul_keys(a, b, "bias", bias, False, False)
-    for name, parameter in parameters.items():
-        rank, is_per_row = _get_rank(parameter), name.startswith("a_")
-        matrix_keys = ("m",) if is_per_row and rank == 1 else ("m", name) if is_per_row else (name, "n")
-        operands.append((name, parameter, (*_make_batch_keys(rank), *matrix_keys)))
-    check_labels(operands)
-
-
-def _assign_matmul_keys(
-    a: object, b: object, addend_name: str, addend: object, transpose_a: bool, transpose_b: bool
-) -> list[KeyedOperand]:
-    a_rank, b_rank = _get_rank(a), _get_rank(b)
-    batch_keys = _make_batch_keys(max(a_rank, b_rank))
-    a_keys = "k" if a_rank < 2 else "km" if transpose_a else "mk"
-    b_keys = "k" if b_rank < 2 else "nk" if transpose_b else "kn"
-    result_keys = (a_keys + b_keys).replace("k", "")
-    return [
-        ("a", a, (*batch_keys, *a_keys)),
-        ("b", b, (*batch_keys, *b_keys)),
-        (addend_name, addend, (*batch_keys, *result_keys)),
-    ]
-
-
-def _make_batch_keys(rank: int) -> range:
-    return range(2 - rank, 0)
-
-
-def _get_rank(x: Any) -> int:
-    return len(np.shape(x))  # a Packed has `shape`, but no `ndim`
-
-
-def _has_two_labelled(operands: Sequence[object]) -> bool:
+def has_two_labelled(operands: Sequence[object]) -> bool:
     candidates = [x for x in operands if x is not None and type(x) is not np.ndarray]
     return len(candidates) >= 2 and sum(any(map(_get_axis_labels, iterate_leaves(x))) for x in candidates) >= 2
 

@@ -9,12 +9,13 @@ from typing import Any, NoReturn, final
 import numpy as np
 from numpy.typing import NDArray
 
+import jitgemm
 from jitgemm.dispatch.python_entry import OBJECTS, PrepackedHeader, PrepackedOperand
 from jitgemm.dispatch.request import ArrayView
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.kernels.prepacked import PanelFormat
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
-from jitgemm.spec.shapes import Shape, get_contiguous_strides
+from jitgemm.spec.shapes import Shape, get_contiguous_strides, get_matrices_shape
 
 _key_words: dict[tuple[PanelFormat, str, int], object] = {}
 
@@ -28,12 +29,6 @@ class Packed(PrepackedOperand):
     _format: PanelFormat
     _panels: np.ndarray  # (matrix, panel, ...)
     _shape: Shape
-
-    def __new__(cls, b: Any) -> Packed:
-        """The same as `pack(b)`."""
-        from jitgemm.operands.packing import pack
-
-        return pack(b)
 
     @property
     def shape(self) -> Shape:
@@ -53,11 +48,13 @@ class Packed(PrepackedOperand):
         """Return the values in a new C-contiguous array."""
         return self._format.read_values(self._panels, *get_matrices_shape(self.shape)[1:]).reshape(self.shape)
 
+    def __new__(cls, b: Any) -> Packed:
+        """The same as `pack(b)`."""
+        return jitgemm.pack(b)
+
     __array_ufunc__ = None  # makes `ndarray @ packed` defer to `__rmatmul__`
 
     def __rmatmul__(self, a: Any) -> NDArray[Any]:
-        import jitgemm
-
         return jitgemm.batch_matmul(a, self)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -69,22 +66,15 @@ class Packed(PrepackedOperand):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a Packed can only be the operand b of a matrix product: unpack() returns its values")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jitgemm._restore_packed, self._format.serialize(self._panels, self.shape)
+
     def __repr__(self) -> str:
         bits = f", bits={self._format.bits}" if isinstance(self._format, BlockQuantizedFormat) else ""
         return f"Packed(shape={self.shape}, dtype={self.dtype}{bits})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from jitgemm.operands.pickling import reduce_packed
-
-        return reduce_packed(self)
-
 
 OBJECTS.prepacked_type = id(Packed)
-
-
-def get_matrices_shape(shape: Shape) -> tuple[int, int, int]:
-    """Return (matrix count, K, N). A vector is one column."""
-    return (1, shape[0], 1) if len(shape) == 1 else (prod(shape[:-2]), shape[-2], shape[-1])
 
 
 def create_packed(

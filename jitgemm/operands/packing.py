@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import SupportsIndex
 
@@ -14,9 +15,10 @@ from jitgemm.jit.sizes import ceil_div, round_up
 from jitgemm.kernels.variants import choose_panel_format
 from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.operands.convert import as_array
-from jitgemm.operands.packed import Packed, check_not_transposed, create_packed, get_matrices_shape
+from jitgemm.operands.packed import Packed, check_not_transposed, create_packed
 from jitgemm.planner.tiling import choose_panel_width
 from jitgemm.spec.dtypes import get_accumulator_dtype, has_kernel, is_real_float
+from jitgemm.spec.shapes import get_matrices_shape
 from jitgemm.targets import get_active_target
 
 DEFAULT_BLOCK_SIZE = 32
@@ -153,3 +155,13 @@ def pack_codes(
     )
     rows = np.arange(0, k, panel_format.block_k) // block_size
     return create_packed(shape, panel_format, panel_format.panel_width, codes, scale[:, rows], zero_point[:, rows])
+
+
+def list_example_weights(b: np.ndarray) -> list[np.ndarray | Packed]:
+    """Return `b`, and weights of its shape and dtype in each format that `precompile` covers."""
+    weights = [b, pack(b)]
+    if is_real_float(b.dtype):
+        codes = np.zeros(b.shape, np.uint8)
+        for bits, zero_point in itertools.product((4, 8), (None, codes)):
+            weights.append(pack_quantized(codes, np.ones_like(b), zero_point, bits=bits, block_size=DEFAULT_BLOCK_SIZE))
+    return weights

@@ -1,4 +1,6 @@
-"""The stored formats of `Packed`: plain little-endian values, which the CPU that loads them packs for itself.
+"""Loads the stored formats of `Packed`, which `PanelFormat.serialize` writes.
+
+They hold plain little-endian values, which the CPU that loads them packs for itself.
 
 Format 1: (1, dtype name, shape, values).
 Format 2: (2, dtype name, shape, bits, block size, codes, scales, zero points). There is one byte per code, or two codes
@@ -14,23 +16,11 @@ import numpy as np
 
 from jitgemm.jit.lock import import_lazily
 from jitgemm.jit.sizes import ceil_div
-from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
-from jitgemm.operands.packed import Packed, get_matrices_shape
+from jitgemm.kernels.prepacked import to_little_endian
+from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack, pack_codes
 from jitgemm.spec.dtypes import get_accumulator_dtype
-
-
-def reduce_packed(packed: Packed) -> tuple[Any, ...]:
-    layout, name = packed._format, packed.dtype.name
-    if not isinstance(layout, BlockQuantizedFormat):
-        return _restore_packed, (1, name, packed.shape, _to_little_endian(packed.unpack()).tobytes())
-    codes, *parameters = layout.read_arrays(packed._panels, *get_matrices_shape(packed.shape)[1:])
-    codes = codes.ravel()
-    if layout.bits == 4:
-        codes = np.pad(codes, (0, codes.size % 2))
-        codes = codes[::2] | codes[1::2] << 4
-    data = [_to_little_endian(x).tobytes() for x in (codes, *parameters)]
-    return _restore_packed, (2, name, packed.shape, layout.bits, layout.block_k, *data)
+from jitgemm.spec.shapes import get_matrices_shape
 
 
 def _restore_packed(version: int, *fields: Any) -> Packed:
@@ -40,14 +30,14 @@ def _restore_packed(version: int, *fields: Any) -> Packed:
 
     if version == 1:
         name, shape, data = fields
-        return pack(_to_little_endian(np.frombuffer(data, name)).reshape(shape))
+        return pack(to_little_endian(np.frombuffer(data, name)).reshape(shape))
     name, shape, bits, block_size, code_data, *parameter_data = fields
     matrix_count, k, n = get_matrices_shape(shape)
     codes = np.frombuffer(code_data, np.uint8)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=1).ravel()[: prod(shape)]
     scale, zero_point = (
-        _to_little_endian(np.frombuffer(data, get_accumulator_dtype(np.dtype(name)))).reshape(
+        to_little_endian(np.frombuffer(data, get_accumulator_dtype(np.dtype(name)))).reshape(
             matrix_count, ceil_div(k, block_size), n
         )
         for data in parameter_data
@@ -56,7 +46,3 @@ def _restore_packed(version: int, *fields: Any) -> Packed:
 
 
 _restore_packed.__module__ = "jitgemm"  # stored pickles name it there, wherever it moves
-
-
-def _to_little_endian(values: np.ndarray) -> np.ndarray:
-    return values if np.little_endian else values.byteswap()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from jitgemm.dispatch.gemm.site import get_gemm_site
-from jitgemm.dispatch.request import CallSite, Request, Status, begin_work, get_size, get_stride
+from jitgemm.dispatch.overlap import begin_result
+from jitgemm.dispatch.request import CallSite, Flag, Request, Status, ViewLayout, get_size, get_stride
 from jitgemm.dispatch.sites import Site, SitePolicy
 from jitgemm.dispatch.subrequest import MatrixLayout, run_subrequest, set_matrix_view
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import load_word
-from jitgemm.jit.structs import cast_to_struct, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, stack_allocate
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.key import KernelKey
+from jitgemm.runtime.cpython import DescrObject
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 
 _ROW_OFFSETS = 3  # the operand with the G + 1 boundaries of the groups, as contiguous int64
@@ -20,17 +22,21 @@ _BYTES_PER_CYCLE = 64  # of multiply-adds
 
 @jitable
 def run_grouped(request_address: int) -> int:
-    """The shapes must be valid. `CallSite.parameters` is the site of one group's product."""
+    """The row offsets must be valid for A and B. `CallSite.parameters` is the site of one group's product."""
     request = cast_to_struct(Request, request_address)
-    a, out, group_count = (
-        request.operands[Operand.A],
-        request.operands[Operand.OUT],
-        get_size(request.operands[Operand.B], 0),
-    )
-    cycles = _get_total_cost(request) * get_size(a, 1) * get_size(out, 1) * out.itemsize // _BYTES_PER_CYCLE
+    a = request.operands[Operand.A]
+    b = request.operands[Operand.B]
+    k_axis, n_axis = (2, 1) if request.flags & Flag.TRANSPOSE_B else (1, 2)
+    if get_size(a, 1) != get_size(b, k_axis):
+        return Status.INVALID_SHAPES
+    result = stack_allocate(ViewLayout)
+    result.shape[0] = get_size(a, 0)
+    result.shape[1] = get_size(b, n_axis)
+    group_count = get_size(b, 0)
+    itemsize = cast_to_struct(DescrObject, cast_to_struct(CallSite, request.site).result_dtype).itemsize
+    cycles = _get_total_cost(request) * get_size(a, 1) * result.shape[1] * itemsize // _BYTES_PER_CYCLE
     request.thread_limit = choose_thread_count(cycles, request.thread_limit)
-    request.status = begin_work(request, cycles, request.thread_limit)
-    if request.status == Status.DONE:
+    if begin_result(request, result, 2, cycles, request.thread_limit) == Status.DONE:
         for group in range(group_count):
             if _is_large_group(request, group):
                 _multiply_group(request, group, request.thread_limit, 0)
@@ -94,6 +100,7 @@ def _select_rows(
 
 class GroupedSite(Site):
     def __init__(self, key: KernelKey, policy: SitePolicy, transpose_b: bool) -> None:
-        super().__init__(run_grouped, policy, Operand.OUT + 2, key.result)
+        super().__init__(run_grouped, policy, Operand.OUT + 2, key.result, key.out)
+        self.struct.flags |= Flag.TRANSPOSE_B * transpose_b
         self.subsites.append(get_gemm_site(key, policy, transpose_b))
         self.struct.parameters = self.subsites[0].address

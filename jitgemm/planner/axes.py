@@ -32,7 +32,7 @@ def is_contiguous(axis: Axis, context: KernelContext, operand: int) -> bool:
 @jitable
 def is_orientation_fixed(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether the operands may not be swapped, vectorized over the batch, or have a batch axis folded into N."""
-    return (gemm.prepacked_b.width | context.needs_operand_sums | gemm.is_indexed) != 0
+    return gemm.is_indexed != 0 or not context.capabilities.can_reorient
 
 
 @jitable

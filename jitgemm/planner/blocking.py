@@ -11,10 +11,6 @@ from jitgemm.planner.axes import is_contiguous
 from jitgemm.planner.strategy import get_vector_axis
 from jitgemm.runtime.parallel import choose_thread_count
 
-_TASKS_PER_THREAD = 8  # enough for work stealing to balance the load
-_MAX_ROW_SPLITS = 16
-_LONG_CYCLES = 2_000_000  # from here, balance matters more than the cost of planning and of extra tasks
-
 
 @jitable
 def partition_output(gemm: GemmDescriptor, context: KernelContext, thread_limit: int) -> None:
@@ -23,10 +19,10 @@ def partition_output(gemm: GemmDescriptor, context: KernelContext, thread_limit:
     is_along_batch, batch_size = get_vector_axis(gemm.strategy) == VectorAxis.BATCH, gemm.batch_axes[0].size
     tasks.thread_count = choose_thread_count(gemm.cycles, thread_limit)
     tasks.n_block_count, tasks.mc, tasks.panel_count = 1, m, ceil_div(n, params.nr)
-    if not (is_along_batch or gemm.gathers_b):  # a partial block would run the generic macrokernel
+    if not is_along_batch:
         _partition_for_caches(gemm, context)
         is_b_reused = is_rhs_shared(gemm) and m <= context.tuning.row_block_size
-        min_task_count = (2 if is_b_reused else _TASKS_PER_THREAD) * tasks.thread_count
+        min_task_count = (2 if is_b_reused else context.tuning.tasks_per_thread) * tasks.thread_count
         if tasks.thread_count > 1 and gemm.matrix_count * tasks.split_k_count < min_task_count:
             _partition_for_threads(gemm, context)
     tasks.m_block_count = ceil_div(m, tasks.mc)
@@ -63,7 +59,7 @@ def _partition_for_caches(gemm: GemmDescriptor, context: KernelContext) -> None:
     nc = compute_block_size(n, max_nc, params.nr)
     if is_buffered and has_k_blocks:
         tasks.mc = compute_block_size(m, tuning.max_buffered_bytes // (nc * context.acc_bytes), row_block_size)
-    if context.needs_operand_sums:
+    if context.capabilities.operand_sum_bytes:
         tasks.mc = compute_block_size(tasks.mc, tuning.max_operand_sum_count, row_block_size)
         nc = compute_block_size(nc, tuning.max_operand_sum_count, params.nr)
     tasks.n_block_count = ceil_div(n, nc)
@@ -77,31 +73,39 @@ def _partition_for_threads(gemm: GemmDescriptor, context: KernelContext) -> None
     copy_count *= tasks.split_k_count
     # Tasks of a triangle are unequal, and half of them are empty.
     is_triangle_divided = gemm.is_symmetric != 0 and (tasks.split_k_count == 1 or copy_count < 4 * tasks.thread_count)
-    thread_count = tasks.thread_count * (min(2 * tasks.thread_count, 12) if is_triangle_divided else 1)
-    is_long = gemm.cycles >= _LONG_CYCLES
+    thread_count = tasks.thread_count * (
+        min(2 * tasks.thread_count, tuning.max_extra_blocks) if is_triangle_divided else 1
+    )
+    is_long = gemm.cycles >= context.tuning.long_cycles
     # What a task spends on A is counted as extra columns, and what it spends on B as extra rows. Two threads that
     # share the rows of a result also contend for a few cache lines of each row.
     a_cost = (tuning.read_cost if gemm.scratch.a_offset == IN_PLACE else tuning.pack_cost) * k
     a_cost = (a_cost + tuning.pack_cost * context.lane_count * tuning.store_cost) // (k + tuning.store_cost)
     b_cost = (tuning.pack_cost if is_b_packed else tuning.read_cost) * k // (k + tuning.store_cost)
     best_cost, min_m_blocks, min_n_blocks = -1, ceil_div(m, tasks.mc), tasks.n_block_count
-    for n_block_count in range(min_n_blocks, min(min_n_blocks + min(thread_count, 64), tasks.panel_count + 1)):
+    for n_block_count in range(
+        min_n_blocks, min(min_n_blocks + min(thread_count, tuning.max_n_block_candidates), tasks.panel_count + 1)
+    ):
         column_count = copy_count * n_block_count
         m_block_count = max(min_m_blocks, round_up(column_count * min_m_blocks, thread_count) // column_count)
-        for extra_m_blocks in range(min(thread_count, 12) if is_long else 2):
+        for extra_m_blocks in range(min(thread_count, tuning.max_extra_blocks) if is_long else 2):
             mc = min(m, round_up(ceil_div(m, m_block_count + extra_m_blocks), params.mr))
             task_count = ceil_div(column_count * ceil_div(m, mc), thread_count)
             col_count = min(task_count * n, ceil_div(task_count * tasks.panel_count, n_block_count) * params.nr)
             cost = (mc + b_cost) * (col_count + task_count * a_cost)
-            if is_long and not gemm.is_symmetric:  # penalize a share that exceeds the mean by more than 10%
+            if is_long and not gemm.is_symmetric:
                 share = mc * task_count * ceil_div(tasks.panel_count, n_block_count) * params.nr
-                cost += cost * max(0, 100 * share // max(1, m * n * copy_count // thread_count) - 110) // 16
+                share_percent = 100 * share // max(1, m * n * copy_count // thread_count)
+                excess_percent = max(0, share_percent - tuning.balanced_share_percent)
+                cost += cost * excess_percent // tuning.doubling_excess_percent
             if best_cost < 0 or cost < best_cost:
                 best_cost, tasks.mc, tasks.n_block_count = cost, mc, n_block_count
     if tasks.mc >= 4 * tuning.row_block_size and not (is_b_packed and params.k < k):
         # Consecutive tasks reuse the packed B, so smaller ones cost nothing, and they balance the load.
         split_count = min(tasks.mc // tuning.row_block_size, gemm.cycles // (4 * tuning.task_cycles * thread_count))
-        tasks.mc = compute_block_size(tasks.mc, tasks.mc // max(1, min(split_count, _MAX_ROW_SPLITS)), params.mr)
+        tasks.mc = compute_block_size(
+            tasks.mc, tasks.mc // max(1, min(split_count, context.tuning.max_row_splits)), params.mr
+        )
 
 
 @jitable
@@ -118,7 +122,11 @@ def _choose_row_block_size(gemm: GemmDescriptor, context: KernelContext) -> int:
     row_count = tuning.l1_block_bytes // max(a_row_bytes + acc_row_bytes, 1)
     is_store_bound = is_buffered and acc_row_bytes >= tuning.store_cost * params.k and not is_dot
     if is_store_bound and row_count < row_block_size < mc:
-        return row_block_size // 2 if 4 * row_count >= row_block_size or context.needs_operand_sums else params.mr
+        return (
+            row_block_size // 2
+            if 4 * row_count >= row_block_size or context.capabilities.operand_sum_bytes
+            else params.mr
+        )
     return min(mc, max(1, row_count // row_block_size) * row_block_size)
 
 
@@ -138,7 +146,7 @@ def _choose_batch_block_size(gemm: GemmDescriptor, context: KernelContext) -> in
     line_count = (m if scratch.a_offset != IN_PLACE else 0) + (
         0 if scratch.b_offset == IN_PLACE or is_b_packed_once else n
     )
-    matrix_bytes = line_count * k * context.packed_element_bytes + (4 * (m + n) if context.needs_operand_sums else 0)
+    matrix_bytes = line_count * k * context.packed_element_bytes + (m + n) * context.capabilities.operand_sum_bytes
     matrix_bytes += m * n * context.acc_bytes if scratch.acc_offset != IN_PLACE else 0
     granularity = 1
     is_innermost = is_contiguous(axis, context, Operand.A) or is_contiguous(axis, context, Operand.B)
@@ -150,7 +158,7 @@ def _choose_batch_block_size(gemm: GemmDescriptor, context: KernelContext) -> in
         granularity = max(granularity, lane_count)
     max_size = axis.size
     if thread_count > 1:
-        tasks_per_thread = _TASKS_PER_THREAD if gemm.cycles >= _LONG_CYCLES else 2
+        tasks_per_thread = context.tuning.tasks_per_thread if gemm.cycles >= context.tuning.long_cycles else 2
         task_cycles = min(tuning.task_cycles, gemm.cycles // (tasks_per_thread * thread_count))
         max_size = task_cycles * gemm.matrix_count * gemm.tasks.n_block_count // gemm.cycles
     if matrix_bytes:

@@ -12,7 +12,7 @@ import numpy as np
 from jitgemm.planner.contraction_order import Path
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_real_dtype
 from jitgemm.spec.shapes import Layout, get_contiguous_strides
-from jitgemm.spec.subscripts import Labels
+from jitgemm.spec.subscripts import Labels, classify_labels
 
 ONES = -1  # `Tensor.source` of a broadcast constant
 BLOCK_INDEX = "block index"  # the label that numbers the partial sums, if the blocked label is summed
@@ -173,9 +173,8 @@ class Contraction:
             self._multiply(partial_sums, Tensor(dtype, {BLOCK_INDEX: 0}, ONES), out, c, dtype)
             return
         order = [label for label in out.labels if label != BLOCK_INDEX]
-        a, b = (y, x) if order and order[-1] not in y.strides else (x, y)  # the innermost label of `out` should be N
-        m, n = [z for z in order if z not in b.strides], [z for z in order if z not in a.strides and z in b.strides]
-        batch = [label for label in order if label not in m + n]
+        batch, m, n, _, is_swapped = classify_labels(x.strides, y.strides, order)
+        a, b = (y, x) if is_swapped else (x, y)
         larger = max(a, b, key=lambda tensor: self.get_size(tensor.strides))
         k = [label for label in larger.labels if label not in out.strides]
         k.sort(key=lambda label: label != self._blocked_label)  # outermost, because its last block is shorter

@@ -33,6 +33,6 @@ def is_specialization_profitable(gemm: GemmDescriptor, context: KernelContext) -
     """Loop overhead and tails matter where tiles are short or few."""
     params, tuning = gemm.params, context.tuning
     is_small = min(params.k, params.n) <= tuning.max_specialized_dimension
-    if not (is_small or gemm.m_axis.size <= tuning.max_specialized_rows) or context.prepacked.is_decoded:
+    if not (is_small or gemm.m_axis.size <= tuning.max_specialized_rows) or not context.capabilities.can_specialize:
         return False
     return params.k > 0 and gemm.strategy != Strategy.STREAM and gemm.cycles >= tuning.min_specialized_cycles

@@ -7,7 +7,7 @@ from jitgemm.codegen.params import NO_DIAGONAL, IndexView
 from jitgemm.jit.compiler import jitable
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, Strategy, get_context, set_view_strides
-from jitgemm.planner.axes import coalesce_axes
+from jitgemm.planner.axes import coalesce_axes, is_contiguous
 from jitgemm.planner.blocking import partition_output
 from jitgemm.planner.cost import estimate_cycles
 from jitgemm.planner.k_partition import partition_k
@@ -51,7 +51,12 @@ def plan_gemm(gemm: GemmDescriptor, thread_limit: int, is_specialized: bool) -> 
 def _is_triangle_profitable(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether B is the transpose of A, and skipping the lower triangle saves more than mirroring costs."""
     n, a, b = gemm.n_axis.size, gemm.lhs, gemm.rhs
-    if not context.is_commutative or gemm.has_c or gemm.is_indexed or gemm.strategy != Strategy.OUTER:
+    if (
+        not context.capabilities.can_compute_triangle
+        or gemm.has_c
+        or gemm.is_indexed
+        or gemm.strategy != Strategy.OUTER
+    ):
         return False
     if gemm.m_axis.size != n or n <= gemm.params.nr or gemm.k_axis.size < context.tuning.short_k:
         return False
@@ -75,6 +80,10 @@ def _select_macrokernel(gemm: GemmDescriptor, context: KernelContext) -> int:
         return KernelSlot.MACROKERNEL_BATCH
     if vector_axis == VectorAxis.K:
         return KernelSlot.MACROKERNEL_K_CONVERTING if is_converting else KernelSlot.MACROKERNEL_K
+    if gemm.scratch.b_offset == IN_PLACE and not (
+        gemm.prepacked_b.width or is_contiguous(gemm.n_axis, context, gemm.rhs)
+    ):
+        return KernelSlot.MACROKERNEL_N_STRIDED_FUSED if gemm.has_fused_epilogue else KernelSlot.MACROKERNEL_N_STRIDED
     if gemm.has_fused_epilogue:
         return KernelSlot.MACROKERNEL_N_FUSED
     return KernelSlot.MACROKERNEL_N_CONVERTING if is_converting else KernelSlot.MACROKERNEL_N
@@ -85,26 +94,21 @@ def _collect_kernels(gemm: GemmDescriptor, context: KernelContext) -> int:
     """Return the mask of the slots that running the descriptor calls."""
     scratch, pack, copy = gemm.scratch, 1 << KernelSlot.PACK, 1 << KernelSlot.COPY_DISPATCH
     mask = 1 << gemm.macrokernel_slot | (0 if gemm.is_direct else 1 << KernelSlot.DRIVER)
+    mask |= context.capabilities.required_kernel_mask
     if scratch.a_offset != IN_PLACE:
         mask |= pack | copy | 1 << context.traits[gemm.lhs].copy_slot
     if scratch.b_offset != IN_PLACE:
         traits, is_along_n = context.traits[gemm.rhs], get_vector_axis(gemm.strategy) == VectorAxis.N
         if not gemm.prepacked_b.width or scratch.unpack_offset != IN_PLACE:
             mask |= 1 << traits.interleave_slot if context.k_pack > 1 and is_along_n else copy | 1 << traits.copy_slot
-        if gemm.prepacked_b.width:
-            mask |= 1 << KernelSlot.UNPACK_B | (
-                0 if context.prepacked.is_decoded else copy | 1 << KernelSlot.RAW_COPY_B
-            )
-        mask |= pack
+        mask |= pack | context.prepacked.unpack_kernel_mask
     if scratch.acc_offset != IN_PLACE:
         mask |= 1 << KernelSlot.OUTPUT_STAGE | copy | 1 << KernelSlot.COPY_OUT
     if gemm.tasks.split_k_count > 1:
         mask |= 1 << KernelSlot.ADD_PARTIAL_SUMS
     if gemm.has_epilogue:
         mask |= 1 << KernelSlot.OUTPUT_STAGE | 1 << KernelSlot.EPILOGUE
-        if context.needs_operand_sums:
-            mask |= 1 << KernelSlot.OPERAND_SUMS | 1 << KernelSlot.MACROKERNEL_K
-        elif gemm.has_c:
+        if gemm.has_c and context.capabilities.packs_addend:
             mask |= pack | 1 << KernelSlot.COPY_C
     if gemm.is_symmetric:
         mask |= 1 << KernelSlot.MIRROR | copy | 1 << KernelSlot.RAW_COPY_OUT

@@ -8,6 +8,7 @@ from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
 from jitgemm.kernels.context import KernelContext
 from jitgemm.kernels.descriptor import GemmDescriptor, Strategy
 from jitgemm.planner.strategy import get_vector_axis
+from jitgemm.targets import CACHE_LINE_BYTES
 
 _MAX_SPLIT_K_MATRICES = 16  # a larger batch has enough tasks
 
@@ -16,8 +17,8 @@ _MAX_SPLIT_K_MATRICES = 16  # a larger batch has enough tasks
 def _has_long_strided_k(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether a tile reads a cache line of A per element of K, and the result is small enough to be revisited."""
     m, n, k, tuning = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, context.tuning
-    is_strided = abs(gemm.k_axis.strides[gemm.lhs]) >= 64 and not gemm.prepacked_b.width
-    return is_strided and k > tuning.max_kc and m * n * context.acc_bytes <= tuning.l2_bytes // 2
+    is_strided = abs(gemm.k_axis.strides[gemm.lhs]) >= CACHE_LINE_BYTES and not gemm.prepacked_b.width
+    return is_strided and k > tuning.max_kc and m * n * context.acc_bytes <= tuning.nominal_l2_bytes // 2
 
 
 @jitable
@@ -38,7 +39,7 @@ def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
     params.k = compute_block_size(k, max_kc, granularity)
     tasks.split_k_size, tasks.split_k_count = k, 1
 
-    can_split = not (gemm.prepacked_b.width or context.needs_operand_sums or is_along_batch or params.k == k)
+    can_split = context.capabilities.can_split_k != 0 and not is_along_batch and params.k != k
     result_bytes = gemm.matrix_count * m * n * context.acc_bytes
     is_result_small = result_bytes <= tuning.max_split_k_result_bytes * (2 if is_stream else 1)
     if (

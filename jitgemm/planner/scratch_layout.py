@@ -10,8 +10,7 @@ from jitgemm.kernels.context import KernelContext, Operand
 from jitgemm.kernels.descriptor import IN_PLACE, Axis, GemmDescriptor, set_view_strides
 from jitgemm.planner.strategy import get_vector_axis
 from jitgemm.planner.tiling import is_prepacked_b_readable
-
-_CONFLICT_STRIDE_BYTES = 1024
+from jitgemm.targets import CACHE_LINE_BYTES
 
 
 @jitable
@@ -26,9 +25,9 @@ def compute_scratch_layout(gemm: GemmDescriptor, context: KernelContext) -> None
         set_view_strides(params.b, gemm, gemm.rhs, gemm.k_axis, gemm.n_axis)
         params.panel_stride = gemm.prepacked_b.stride if gemm.prepacked_b.width else params.nr * params.b.col_stride
     else:
-        is_decoded_to_panels = context.prepacked.is_decoded != 0 and is_prepacked_b_readable(gemm, context)
-        scratch.b_offset = _allocate_scratch_region(gemm, _set_packed_b_strides(gemm, context, is_decoded_to_panels))
-        if gemm.prepacked_b.width and not is_decoded_to_panels:  # whole panels and vectors may overhang the block
+        is_unpacked_to_panels = context.prepacked.unpacks_to_panels != 0 and is_prepacked_b_readable(gemm, context)
+        scratch.b_offset = _allocate_scratch_region(gemm, _set_packed_b_strides(gemm, context, is_unpacked_to_panels))
+        if gemm.prepacked_b.width and not is_unpacked_to_panels:  # whole panels and vectors may overhang the block
             col_count = params.n + 2 * gemm.prepacked_b.width + context.lane_count
             size = round_up(params.k, 8) * col_count * context.prepacked.unpacked_itemsize
             scratch.unpack_offset = _allocate_scratch_region(gemm, size)
@@ -36,22 +35,23 @@ def compute_scratch_layout(gemm: GemmDescriptor, context: KernelContext) -> None
         set_view_strides(params.acc, gemm, Operand.OUT, gemm.m_axis, gemm.n_axis)
     else:
         row_block_bytes = _set_buffer_strides(gemm, context)
-        scratch.partial_sums_bytes = round_up(row_block_bytes, 64)
+        scratch.partial_sums_bytes = round_up(row_block_bytes, CACHE_LINE_BYTES)
         if gemm.tasks.split_k_count == 1:
             row_block_count = ceil_div(gemm.tasks.mc, params.m) if params.k < gemm.k_axis.size else 1
             scratch.acc_offset = _allocate_scratch_region(gemm, row_block_bytes * row_block_count)
-        if gemm.has_c and not context.needs_operand_sums:
+        if gemm.has_c and context.capabilities.packs_addend:
             scratch.c_offset = _allocate_scratch_region(gemm, row_block_bytes)
-    if context.needs_operand_sums:
-        scratch.a_sums_offset = _allocate_scratch_region(gemm, 4 * params.batch_size * gemm.tasks.mc)
-        scratch.b_sums_offset = _allocate_scratch_region(gemm, 4 * params.batch_size * params.n)
+    sum_bytes = context.capabilities.operand_sum_bytes
+    if sum_bytes:
+        scratch.a_sums_offset = _allocate_scratch_region(gemm, sum_bytes * params.batch_size * gemm.tasks.mc)
+        scratch.b_sums_offset = _allocate_scratch_region(gemm, sum_bytes * params.batch_size * params.n)
 
 
 @jitable
 def _allocate_scratch_region(gemm: GemmDescriptor, size: int) -> int:
     """Regions are a cache line apart, because a vector store may overhang its region."""
     offset = gemm.scratch.size
-    gemm.scratch.size += round_up(size, 64) + 64
+    gemm.scratch.size += round_up(size, CACHE_LINE_BYTES) + CACHE_LINE_BYTES
     return offset
 
 
@@ -62,7 +62,7 @@ def _pad_stride(size: int, context: KernelContext) -> int:
     if size < 4 * vector_bytes:
         return size
     size = round_up(size, vector_bytes)
-    return size + (vector_bytes if size % _CONFLICT_STRIDE_BYTES == 0 else 0)
+    return size + (vector_bytes if size % context.tuning.padded_stride_bytes == 0 else 0)
 
 
 @jitable
@@ -104,9 +104,9 @@ def _set_packed_a_strides(gemm: GemmDescriptor, context: KernelContext) -> int:
 
 
 @jitable
-def _set_packed_b_strides(gemm: GemmDescriptor, context: KernelContext, is_decoded_to_panels: bool) -> int:
+def _set_packed_b_strides(gemm: GemmDescriptor, context: KernelContext, is_unpacked_to_panels: bool) -> int:
     params, b, itemsize = gemm.params, gemm.params.b, context.packed_element_bytes
-    vector_axis, is_plain = get_vector_axis(gemm.strategy), context.k_pack == 1 and not is_decoded_to_panels
+    vector_axis, is_plain = get_vector_axis(gemm.strategy), context.k_pack == 1 and not is_unpacked_to_panels
     if vector_axis == VectorAxis.BATCH:
         is_column_major = _is_column_major(gemm.rhs, gemm.k_axis, gemm.n_axis)
         size = _set_batch_last_strides(b, gemm, context, params.k, params.n, is_column_major)

@@ -44,7 +44,12 @@ def choose_strategy(gemm: GemmDescriptor, context: KernelContext, is_specialized
         swap_axes(gemm, gemm.m_axis, gemm.n_axis)
     m, n, k = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size
     # So small a result is too few accumulators to hide the latency of a long K, and its B is cheap to transpose.
-    is_latency_bound = m <= 3 and n <= 4 and k > MAX_SMALL_DIMENSION and context.k_pack == 1
+    is_latency_bound = (
+        m <= context.tuning.max_latency_bound_rows
+        and n <= context.tuning.max_latency_bound_cols
+        and k > MAX_SMALL_DIMENSION
+        and context.k_pack == 1
+    )
     if is_latency_bound or _is_dot_profitable(gemm, context, m, gemm.n_axis, gemm.rhs):
         return Strategy.DOT
     has_contiguous_rows, tuning = is_contiguous(gemm.n_axis, context, gemm.rhs), context.tuning
@@ -53,7 +58,7 @@ def choose_strategy(gemm: GemmDescriptor, context: KernelContext, is_specialized
         is_outer_faster = is_specialized and is_b_readable and k * m <= tuning.max_batch_kc * n
         return Strategy.OUTER if is_outer_faster else Strategy.BATCH_SMALL
     row_bytes = n * context.traits[gemm.rhs].itemsize
-    is_large = row_bytes * k > tuning.l2_bytes // 2 and row_bytes >= _MIN_STREAMED_ROW_BYTES
+    is_large = row_bytes * k > tuning.nominal_l2_bytes // 2 and row_bytes >= _MIN_STREAMED_ROW_BYTES
     is_skinny = m <= tuning.max_skinny_rows and not is_rhs_shared(gemm)
     if is_large and is_skinny and has_contiguous_rows and k > tuning.prefetch_stream_count:
         return Strategy.STREAM
@@ -88,7 +93,9 @@ def _is_batch_contiguous(gemm: GemmDescriptor, context: KernelContext) -> bool:
         return False
     block_bytes = ((m + n) * min(k, tuning.max_batch_kc) + m * n) * context.lane_count * context.acc_bytes
     is_outer_cheaper = n >= context.lane_count and (is_b_shared or m >= 2 * k)
-    return block_bytes <= 2 * tuning.l2_bytes and (not is_outer_cheaper or is_contiguous(axis, context, Operand.OUT))
+    return block_bytes <= 2 * tuning.nominal_l2_bytes and (
+        not is_outer_cheaper or is_contiguous(axis, context, Operand.OUT)
+    )
 
 
 @jitable

@@ -48,8 +48,8 @@ def choose_tile(gemm: GemmDescriptor, context: KernelContext) -> None:
     else:
         nr = gemm.prepacked_b.width if is_prepacked_b_readable(gemm, context) else choose_panel_width(context, n)
         set_outer_tile(params, context, gemm.m_axis.size, nr)
-        if context.prepacked.is_decoded and gemm.m_axis.size <= context.tuning.max_decoded_rows:
-            params.mr = min(params.mr, MEDIUM_TILE_ROWS)  # the scales and the codes need registers too
+        if gemm.m_axis.size <= context.prepacked.max_in_place_rows:
+            params.mr = min(params.mr, context.prepacked.max_in_place_tile_rows)
 
 
 @jitable

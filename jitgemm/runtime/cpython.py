@@ -13,8 +13,10 @@ from typing import Annotated, Any
 import numpy as np
 
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
+from jitgemm.jit.globals import make_immortal
 from jitgemm.jit.intrinsics import bind_function, declare_function, never_inline, store_word
-from jitgemm.jit.structs import WORD_BYTES, Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import WORD_BYTES, Struct
 
 OBJECT_HEADER_BYTES = object.__basicsize__
 _METH_FASTCALL = 0x80
@@ -79,7 +81,7 @@ _BUILTIN_NAME = ctypes.create_string_buffer(b"jitgemm_kernel")
 @cache
 def _get_method_address(spec: KernelSpec) -> int:
     method = _MethodDefinition(ctypes.addressof(_BUILTIN_NAME), load_function(spec), _METH_FASTCALL)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins point at it until the process exits
+    make_immortal(method)  # builtins point at it until the process exits
     return ctypes.addressof(method)
 
 

@@ -10,7 +10,8 @@ from typing import Annotated
 
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import declare_function
-from jitgemm.jit.structs import Struct, get_address, stack_allocate
+from jitgemm.jit.pointers import get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.runtime.state import MAX_THREADS
 
 _IS_POSIX = os.name == "posix"

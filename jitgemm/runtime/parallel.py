@@ -7,7 +7,8 @@ from typing import Annotated
 
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import atomic_add, call_function
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.runtime.state import MAX_THREADS, get_state
 
 MIN_CYCLES_PER_THREAD = 7000  # a worker that is polling starts and reports back in about half of this
@@ -87,7 +88,7 @@ def claim_tasks(worker: Worker) -> bool:
         index = worker.index + worker.exhausted_count
         partition = team.partitions[index if index < team.size else index - team.size]
         if partition.next < partition.stop:
-            worker.first_task = atomic_add(get_address(partition), team.tasks_per_claim)
+            worker.first_task = atomic_add(get_field_address(partition, "next"), team.tasks_per_claim)
             worker.stop_task = min(worker.first_task + team.tasks_per_claim, partition.stop)
             if worker.first_task < worker.stop_task:
                 return True

@@ -8,8 +8,9 @@ from enum import IntEnum
 
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import atomic_exchange, bind_function, load_word, store_word
-from jitgemm.jit.structs import get_address
+from jitgemm.jit.pointers import get_field_address
 from jitgemm.runtime.state import MAX_THREADS, get_state
+from jitgemm.targets import CACHE_LINE_BYTES
 
 # LLVM searches all loaded libraries at each link. On Windows it could take `malloc` and `free` from different runtimes.
 _C_RUNTIME = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -31,7 +32,7 @@ class ScratchSlot(IntEnum):
 @jitable
 def acquire_scratch(slot: int, size: int) -> int:
     """Return a 64-byte-aligned buffer of at least `size` bytes, or 0 if memory is exhausted."""
-    buffer = atomic_exchange(get_address(get_state().idle_scratch) + 64 * slot, 0)
+    buffer = atomic_exchange(get_field_address(get_state().idle_scratch[slot], "buffer"), 0)
     if buffer != 0:
         if load_word(buffer + _CAPACITY_OFFSET) >= size:
             return buffer
@@ -39,7 +40,7 @@ def acquire_scratch(slot: int, size: int) -> int:
     allocation = malloc(size + 2 * _MARGIN_BYTES)
     if allocation == 0:
         return 0
-    buffer = allocation + _MARGIN_BYTES & -64
+    buffer = allocation + _MARGIN_BYTES & -CACHE_LINE_BYTES
     store_word(buffer + _CAPACITY_OFFSET, size)
     store_word(buffer + _ALLOCATION_OFFSET, allocation)
     return buffer
@@ -48,6 +49,6 @@ def acquire_scratch(slot: int, size: int) -> int:
 @jitable
 def release_scratch(slot: int, buffer: int) -> None:
     if load_word(buffer + _CAPACITY_OFFSET) <= _MAX_IDLE_BYTES:
-        buffer = atomic_exchange(get_address(get_state().idle_scratch) + 64 * slot, buffer)
+        buffer = atomic_exchange(get_field_address(get_state().idle_scratch[slot], "buffer"), buffer)
     if buffer != 0:
         free(load_word(buffer + _ALLOCATION_OFFSET))

@@ -12,6 +12,11 @@ MAX_THREADS = 256
 SCRATCH_SLOT_COUNT = 3 * MAX_THREADS
 
 
+class _IdleScratch(Struct):
+    buffer: int
+    padding: Annotated[list[int], 7]  # one cache line each
+
+
 class RuntimeState(Struct):
     thread_limit: int  # the user's setting, lowered to the size of the pool
     launch_function: int  # address of `worker_pool.launch_team`, or 0 until it is loaded
@@ -19,7 +24,7 @@ class RuntimeState(Struct):
     unit_scalars: Annotated[list[int], 6]  # alpha = beta = 1, as `codegen.epilogue.SCALAR_DTYPE`
     may_oversubscribe: bool  # NUMBA_NUM_THREADS asks for more threads than there are CPUs
     padding: Annotated[list[int], 6]  # keeps the read-mostly fields off the cache lines of `idle_scratch`
-    idle_scratch: Annotated[list[int], 8 * SCRATCH_SLOT_COUNT]  # one cache line per slot
+    idle_scratch: Annotated[list[_IdleScratch], SCRATCH_SLOT_COUNT]
 
 
 STATE, get_state = define_global("jitgemm_state", RuntimeState)

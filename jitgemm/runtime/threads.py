@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import multiprocessing
 import operator
 import os
 import signal
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import SupportsIndex
 
-import numba
-from numba.np.ufunc import parallel
-
 from jitgemm.jit.compiler import KernelSpec, WordFunction, load_function
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.lock import COMPILER_LOCK, import_lazily
+from jitgemm.jit.numba_runtime import get_numba_setting, get_started_layer, import_numba, load_tbb
 from jitgemm.runtime.os_threads import ASYNCHRONOUS_SIGNALS
 from jitgemm.runtime.quotas import get_cpu_quotas
 from jitgemm.runtime.state import MAX_THREADS, STATE
-from jitgemm.runtime.worker_pool import POOL, build_prange_region, launch_team, stop_hosts
+from jitgemm.runtime.worker_pool import POOL, build_prange_region, launch_team, stop_launchers
 
 _requested_thread_count = 1
 # A `multiprocessing` worker may import jitgemm after the fork, into a copy of its parent's pool.
-_has_inherited_numba_pool = multiprocessing.parent_process() is not None and parallel._is_initialized
+_has_inherited_numba_pool = bool(get_started_layer() and import_lazily("multiprocessing").parent_process())
+_CPU_COUNT = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+POOL_SIZE = int(get_numba_setting("NUMBA_NUM_THREADS") or _CPU_COUNT)  # the most threads that a call can use
 
 
 def set_num_threads(n: int) -> None:
@@ -37,7 +37,7 @@ def set_num_threads(n: int) -> None:
     if operator.index(n) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {n}")
     _requested_thread_count = min(operator.index(n), MAX_THREADS)
-    STATE.thread_limit = min(_requested_thread_count, numba.config.NUMBA_NUM_THREADS)
+    STATE.thread_limit = min(_requested_thread_count, POOL_SIZE)
 
 
 def get_num_threads() -> int:
@@ -46,7 +46,7 @@ def get_num_threads() -> int:
 
 
 def _get_default_thread_count() -> int:
-    limits = [numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_DEFAULT_NUM_THREADS, *get_cpu_quotas()]
+    limits = [POOL_SIZE, _CPU_COUNT, *get_cpu_quotas()]
     with suppress(ValueError):
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
     return min(limit for limit in limits if limit > 0)
@@ -54,46 +54,32 @@ def _get_default_thread_count() -> int:
 
 @cache
 def get_executor() -> str:
-    """Return the Numba threading layer on which `prange` runs the workers, or "threads" if each has its own thread.
+    """Return "tbb" if Numba's `prange` runs the workers, or "threads" if each has its own thread.
 
-    Starting Numba's OpenMP pool makes the user's `prange` abort in a forked child, so that layer is used only if the
-    user chose and started it. workqueue aborts when two launches overlap. A single worker needs no `prange`.
+    Numba's OpenMP pool aborts in a forked child, and workqueue when two launches overlap. One worker needs no `prange`.
     """
-    if numba.config.NUMBA_NUM_THREADS <= 2 or _has_inherited_numba_pool:
+    if POOL_SIZE <= 2 or _has_inherited_numba_pool:
         return "threads"
-    chosen_layer = numba.config.THREADING_LAYER
-    prefers_tbb = chosen_layer not in ("omp", "workqueue") and numba.config.THREADING_LAYER_PRIORITY[0] == "tbb"
-    has_tbb = not parallel._is_initialized and (chosen_layer == "tbb" or prefers_tbb) and _load_tbb()
+    config = import_numba().config
+    prefers_tbb = config.THREADING_LAYER not in ("omp", "workqueue") and config.THREADING_LAYER_PRIORITY[0] == "tbb"
+    has_tbb = not get_started_layer() and (config.THREADING_LAYER == "tbb" or prefers_tbb) and load_tbb()
     # Numba resets TBB for a fork only on the thread that started it.
     if has_tbb and threading.current_thread() is threading.main_thread():
         start_numba_pool()
-    layer = numba.threading_layer() if parallel._is_initialized else None
-    return layer if layer == "tbb" or layer == chosen_layer == "omp" else "threads"
+    return "tbb" if get_started_layer() == "tbb" else "threads"
 
 
 def start_numba_pool() -> None:
     """Start it on TBB if that is installed and no other layer was chosen."""
+    multiprocessing = import_lazily("multiprocessing")
     start_method = multiprocessing.get_start_method(allow_none=True)
-    _load_tbb()
+    load_tbb()
     with ExitStack() as stack:
         if hasattr(signal, "pthread_sigmask"):  # the pool's threads inherit the mask
             previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ASYNCHRONOUS_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous_mask)
-        numba.get_num_threads()
+        import_numba().get_num_threads()
     multiprocessing.set_start_method(start_method, force=True)  # Numba has fixed it by asking for it
-
-
-@cache
-def _load_tbb() -> bool:
-    """Numba does not search the directory where pip installs TBB."""
-    metadata = import_lazily("importlib.metadata")
-
-    with suppress(metadata.PackageNotFoundError, OSError):
-        for file in metadata.files("tbb") or ():
-            if file.name in ("libtbb.so.12", "tbb12.dll"):
-                ctypes.CDLL(str(file.locate()))
-                return True
-    return False
 
 
 def load_worker_pool() -> None:
@@ -104,8 +90,8 @@ def load_worker_pool() -> None:
         if get_executor() != "threads":
             POOL.prange_function = load_function(KernelSpec(build_prange_region, uses_prange=True))
         if hasattr(os, "fork"):
-            stop = WordFunction(load_function(KernelSpec(stop_hosts)))
-            os.register_at_fork(before=lambda: stop(0))  # TBB cannot shut down for a fork while a host has used it
+            stop = WordFunction(load_function(KernelSpec(stop_launchers)))
+            os.register_at_fork(before=lambda: stop(0))  # TBB cannot shut down for a fork while a launcher has used it
             atexit.register(stop, 0)
         publish_field(STATE, "launch_function", load_function(KernelSpec(launch_team)))
 
@@ -113,7 +99,7 @@ def load_worker_pool() -> None:
 def _reset_pool_in_child() -> None:
     """Another thread may have launched a team during the fork. No thread but this one exists in the child."""
     global _has_inherited_numba_pool
-    _has_inherited_numba_pool = parallel._is_initialized
+    _has_inherited_numba_pool = get_started_layer() is not None
     get_executor.cache_clear()
     ctypes.memset(ctypes.addressof(POOL), 0, ctypes.sizeof(POOL))
 
@@ -121,4 +107,4 @@ def _reset_pool_in_child() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_pool_in_child)
 set_num_threads(_get_default_thread_count())
-STATE.may_oversubscribe = numba.config.NUMBA_NUM_THREADS > numba.config.NUMBA_DEFAULT_NUM_THREADS
+STATE.may_oversubscribe = POOL_SIZE > _CPU_COUNT

@@ -1,7 +1,7 @@
 """The workers behind `parallel_for`. They poll for a team for a short time, and then their threads block.
 
-A host is a thread of ours that blocks on a lock. Once woken, it opens a region: it runs `_poll_for_teams` for each of
-its workers, under `prange` if `WorkerPool.prange_function` is set. Without `prange`, each worker has its own host.
+A launcher is a thread of ours that blocks on a lock. Once woken, it opens a region: it runs `_poll_for_teams` for each
+of its workers, under `prange` if `WorkerPool.prange_function` is set. Otherwise each worker has its own launcher.
 The caller runs tasks too and never waits for a worker to start, so a missing worker only costs time.
 """
 
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Annotated
 
 from llvmlite import ir
-from numba import prange
 
 from jitgemm.jit.builder import ScalarEmitter, make_intrinsic
 from jitgemm.jit.compiler import jitable
@@ -26,7 +25,10 @@ from jitgemm.jit.intrinsics import (
     load_acquire,
     store_release,
 )
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, get_field_address
+from jitgemm.jit.lock import import_lazily
+from jitgemm.jit.numba_runtime import import_numba
+from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address
+from jitgemm.jit.structs import Struct
 from jitgemm.runtime.os_threads import (
     count_allowed_cpus,
     get_current_cpu,
@@ -40,7 +42,7 @@ from jitgemm.runtime.state import MAX_THREADS, get_state
 
 _POLL_NANOSECONDS = 100_000  # after the last team, before the region closes
 _SPIN_NANOSECONDS = 4_000  # before a waiting thread starts to yield its CPU between polls
-_WAKE_CYCLES = 48_000  # the least work, in one call or in a burst of calls, that pays for waking a blocked host
+_WAKE_CYCLES = 48_000  # the least work, in one call or in a burst of calls, that pays for waking a blocked launcher
 
 # `WorkerPool.launch_state` is: launch number << 16 | _IS_OPEN | number of workers inside the team.
 _IS_OPEN, _NEXT_LAUNCH = 1 << 15, 1 << 16
@@ -55,7 +57,7 @@ def _set_numba_thread_count(e: ScalarEmitter, thread_count: ir.Value) -> None:
     e.call_external("set_num_threads", ir.VoidType(), e.trunc(thread_count, ir.IntType(32)))
 
 
-class Host(Struct):
+class LauncherThread(Struct):
     is_blocked: int
     is_closing: int  # tells the workers of the open region to leave it
     first_worker: int
@@ -81,7 +83,7 @@ class WorkerPool(Struct):
     is_stopping: int
     max_worker_count: int  # that the CPUs allowed when the threads were started
     more_padding: Annotated[list[int], 10]
-    hosts: Annotated[list[Host], MAX_THREADS]
+    launchers: Annotated[list[LauncherThread], MAX_THREADS]
 
 
 POOL, _get_pool = define_global("jitgemm_worker_pool", WorkerPool)
@@ -99,7 +101,7 @@ def launch_team(team_address: int) -> int:
     is_burst = read_clock() - pool.last_launch_time < _POLL_NANOSECONDS // 2
     pool.burst_cycles = min(team.cycles + (pool.burst_cycles if is_burst else 0), _WAKE_CYCLES)
     if pool.burst_cycles == _WAKE_CYCLES:
-        _wake_hosts(pool, team.size - 1)
+        _wake_launchers(pool, team.size - 1)
     run_worker(team, 0)
     if atomic_add(get_field_address(pool, "launch_state"), -_IS_OPEN) & _IS_OPEN - 1:
         start_time = read_clock()
@@ -121,55 +123,65 @@ def _wait_briefly(elapsed_nanoseconds: int) -> None:
 
 
 @jitable
-def _wake_hosts(pool: WorkerPool, worker_count: int) -> None:
+def _wake_launchers(pool: WorkerPool, worker_count: int) -> None:
     if worker_count > pool.max_worker_count and not get_state().may_oversubscribe:
         # An OpenMP runtime or the program may have pinned this thread since the limit was chosen.
         pool.max_worker_count = max(pool.max_worker_count, count_allowed_cpus() - 1)
         worker_count = min(worker_count, pool.max_worker_count)
-    workers_per_host = max(worker_count, 1) if pool.prange_function else 1
-    for index in range(worker_count // workers_per_host):
-        host = pool.hosts[index]
-        if host.worker_count < workers_per_host:
-            host.first_worker, host.worker_count, host.is_closing = index + 1, workers_per_host, True
-        if host.lock == 0:
-            _start_host(host, _run_host, _poll_for_teams)
-        elif host.is_blocked and atomic_exchange(get_field_address(host, "is_blocked"), 0):
-            _release_lock(host.lock)
+    workers_per_launcher = max(worker_count, 1) if pool.prange_function else 1
+    for index in range(worker_count // workers_per_launcher):
+        launcher = pool.launchers[index]
+        if launcher.worker_count < workers_per_launcher:
+            launcher.first_worker, launcher.worker_count, launcher.is_closing = index + 1, workers_per_launcher, True
+        if launcher.lock == 0:
+            _start_launcher(launcher, _run_launcher, _poll_for_teams)
+        elif launcher.is_blocked and atomic_exchange(get_field_address(launcher, "is_blocked"), 0):
+            _release_lock(launcher.lock)
 
 
 @jitable
-def _start_host(host: Host, thread_function: Callable[[int], int], poll_function: Callable[[int], int]) -> None:
-    """If the system refuses a lock or a thread, the host stays absent."""
-    host.lock, host.poll_function = _allocate_lock(), poll_function  # type: ignore[assignment]
-    if host.lock:
-        _acquire_lock(host.lock, 1)
-        host.thread = start_thread(thread_function, get_address(host))
+def _start_launcher(
+    launcher: LauncherThread, thread_function: Callable[[int], int], poll_function: Callable[[int], int]
+) -> None:
+    """If the system refuses a lock or a thread, the launcher stays absent."""
+    launcher.lock, launcher.poll_function = _allocate_lock(), poll_function  # type: ignore[assignment]
+    if launcher.lock:
+        _acquire_lock(launcher.lock, 1)
+        launcher.thread = start_thread(thread_function, get_address(launcher))
 
 
 @jitable
-def _run_host(host_address: int) -> int:
-    host, pool = cast_to_struct(Host, host_address), _get_pool()
+def _run_launcher(launcher_address: int) -> int:
+    launcher, pool = cast_to_struct(LauncherThread, launcher_address), _get_pool()
     while not pool.is_stopping:
-        host.is_closing, worker_count = False, host.worker_count
+        launcher.is_closing, worker_count = False, launcher.worker_count
         if worker_count > 1:
-            call_function(pool.prange_function, host_address)
+            call_function(pool.prange_function, launcher_address)
         else:
-            _poll_for_teams(host.first_worker)
-        if host.worker_count == worker_count:
-            atomic_exchange(get_field_address(host, "is_blocked"), 1)
-            is_unseen = pool.launch_state // _NEXT_LAUNCH != host.last_launch and host.first_worker < pool.team_size
-            if not ((is_unseen or pool.is_stopping) and atomic_exchange(get_field_address(host, "is_blocked"), 0)):
-                _acquire_lock(host.lock, 1)
+            _poll_for_teams(launcher.first_worker)
+        if launcher.worker_count == worker_count:
+            atomic_exchange(get_field_address(launcher, "is_blocked"), 1)
+            is_unseen = (
+                pool.launch_state // _NEXT_LAUNCH != launcher.last_launch and launcher.first_worker < pool.team_size
+            )
+            if not ((is_unseen or pool.is_stopping) and atomic_exchange(get_field_address(launcher, "is_blocked"), 0)):
+                _acquire_lock(launcher.lock, 1)
     return 0
 
 
 def build_prange_region() -> Callable[[int], int]:
-    def run_region(host_address: int) -> int:
-        host = cast_to_struct(Host, host_address)
-        poll_function, first_worker, worker_count = host.poll_function, host.first_worker, host.worker_count
-        _set_numba_thread_count(worker_count)  # applies to this thread only
+    prange = import_numba().prange
+    export = import_lazily("jitgemm.jit.numba_types").export_to_njit
+    cast, call, set_thread_count = map(export, (cast_to_struct, call_function, _set_numba_thread_count))
+
+    def run_region(launcher_address: int) -> int:
+        launcher = cast(LauncherThread, launcher_address)
+        poll_function = launcher.poll_function
+        first_worker = launcher.first_worker
+        worker_count = launcher.worker_count
+        set_thread_count(worker_count)  # applies to this thread only
         for index in prange(worker_count):
-            call_function(poll_function, first_worker + index)
+            call(poll_function, first_worker + index)
         return 0
 
     return run_region
@@ -179,8 +191,8 @@ def build_prange_region() -> Callable[[int], int]:
 def _poll_for_teams(worker_index: int) -> int:
     """Join every team that includes `worker_index`, until the region closes. Its workers leave it together."""
     pool = _get_pool()
-    host = pool.hosts[0 if pool.prange_function else worker_index - 1]
-    closing_flag = get_field_address(host, "is_closing")
+    launcher = pool.launchers[0 if pool.prange_function else worker_index - 1]
+    closing_flag = get_field_address(launcher, "is_closing")
     last_launch, idle_start_time = -1, read_clock()
     while not load_acquire(closing_flag):
         state = load_acquire(get_field_address(pool, "launch_state"))
@@ -196,7 +208,7 @@ def _poll_for_teams(worker_index: int) -> int:
         if idle_nanoseconds > _POLL_NANOSECONDS:
             store_release(closing_flag, 1)
         _wait_briefly(idle_nanoseconds)
-    host.last_launch = last_launch
+    launcher.last_launch = last_launch
     return 0
 
 
@@ -216,20 +228,20 @@ def _join_team(pool: WorkerPool, worker_index: int) -> None:
 
 
 @jitable
-def stop_hosts(_: int) -> int:
-    """End and join all hosts. The next launch starts new ones. POSIX only."""
+def stop_launchers(_: int) -> int:
+    """End and join all launchers. The next launch starts new ones. POSIX only."""
     pool = _get_pool()
     while atomic_exchange(get_field_address(pool, "is_busy"), 1):
         yield_cpu()
     atomic_exchange(get_field_address(pool, "is_stopping"), 1)
     for index in range(MAX_THREADS):
-        host = pool.hosts[index]
-        if host.thread:
-            if atomic_exchange(get_field_address(host, "is_blocked"), 0):
-                _release_lock(host.lock)
-            join_thread(host.thread, 0)
-            _free_lock(host.lock)
-            host.thread, host.lock, host.worker_count = 0, 0, 0
+        launcher = pool.launchers[index]
+        if launcher.thread:
+            if atomic_exchange(get_field_address(launcher, "is_blocked"), 0):
+                _release_lock(launcher.lock)
+            join_thread(launcher.thread, 0)
+            _free_lock(launcher.lock)
+            launcher.thread, launcher.lock, launcher.worker_count = 0, 0, 0
     pool.is_stopping = False
     pool.max_worker_count = 0
     store_release(get_field_address(pool, "is_busy"), 0)

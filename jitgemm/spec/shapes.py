@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import zip_longest
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -39,15 +40,22 @@ def infer_gemm_shape(a: Shape, b: Shape, transpose_a: bool = False, transpose_b:
             raise ValueError(f"{name} has shape (), but a matrix product needs at least one axis")
     m, k = (1, a[0]) if len(a) == 1 else (a[-1], a[-2]) if transpose_a else a[-2:]
     b_k, n = (b[0], 1) if len(b) == 1 else (b[-1], b[-2]) if transpose_b else b[-2:]
-    pairs = list(zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1))
-    if k != b_k or any(x != y and 1 not in (x, y) for x, y in pairs):
+    batch = a[:-2] if a[:-2] == b[:-2] else broadcast_shapes(a[:-2], b[:-2])
+    if k != b_k or batch is None:
         cause = f"K is {k} in a and {b_k} in b" if k != b_k else "their batch axes do not broadcast"
         operands = [
             f"{x} of shape {s}{' transposed' * t}" for x, s, t in (("a", a, transpose_a), ("b", b, transpose_b))
         ]
         raise ValueError(f"cannot multiply {operands[0]} by {operands[1]}: {cause}")
-    batch = tuple(y if x == 1 else x for x, y in reversed(pairs))
     return GemmShape(batch + (m,) * (len(a) > 1) + (n,) * (len(b) > 1), batch, m, n, k)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """Return None unless they broadcast. `np.broadcast_shapes` is limited to rank 32."""
+    sizes_by_axis = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in sizes_by_axis):
+        return None
+    return tuple(max(sizes, default=1) for sizes in reversed(sizes_by_axis))
 
 
 def can_broadcast_to(shape: Shape, target: Shape) -> bool:
@@ -108,3 +116,8 @@ def get_contiguous_strides(shape: Shape, itemsize: int) -> Shape:
         strides.append(itemsize)
         itemsize *= size
     return tuple(reversed(strides))
+
+
+def get_matrices_shape(shape: Shape) -> tuple[int, int, int]:
+    """Return (matrix count, K, N) of a right operand. A vector is one column."""
+    return (1, shape[0], 1) if len(shape) == 1 else (prod(shape[:-2]), shape[-2], shape[-1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from string import ascii_letters
 from typing import NamedTuple
@@ -95,3 +95,26 @@ def bind_label_sizes(subscripts: Subscripts, shapes: Sequence[Shape]) -> dict[st
                     f"{axis} has size {sizes[label]} in {origins[label]}, but {size} in {name} of shape {shape}"
                 )
     return sizes
+
+
+class ProductLabels(NamedTuple):
+    """The role of each label in a product of two operands."""
+
+    batch: list[str]
+    m: list[str]
+    n: list[str]
+    k: list[str]
+    is_swapped: bool  # the second operand is A, because the result's last label should belong to N
+
+
+def classify_labels(first: Collection[str], second: Collection[str], output: Sequence[str]) -> ProductLabels:
+    """The labels of the result keep their order. One that is in neither operand counts as M."""
+    is_swapped = bool(output) and output[-1] not in second
+    a, b = (second, first) if is_swapped else (first, second)
+    return ProductLabels(
+        batch=[label for label in output if label in a and label in b],
+        m=[label for label in output if label not in b],
+        n=[label for label in output if label in b and label not in a],
+        k=[label for label in dict.fromkeys([*a, *b]) if label not in output],
+        is_swapped=is_swapped,
+    )

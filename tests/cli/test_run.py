@@ -12,10 +12,10 @@ PROGRAM = """
 import json, sys
 import numpy as np
 import sibling
-from jitgemm.interop.numpy import patch as ufunc_patch
+from jitgemm.interop.numpy import patch as numpy_patch
 
 a = np.ones((100, 3, 3))
-print(json.dumps([__name__, sys.argv, (a @ a).sum(), len(ufunc_patch._sites)]))
+print(json.dumps([__name__, sys.argv, (a @ a).sum(), len(numpy_patch._sites)]))
 sys.exit(7)
 """
 ARGUMENTS = ["-m", "--help", "--", "--version", "two words"]

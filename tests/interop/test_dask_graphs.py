@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jitgemm import gemm, pack
-from jitgemm.interop.dask.epilogue import lazy_batch_matmul, lazy_gemm
+from jitgemm import batch_matmul, gemm, pack
 from tests.support.operands import make_exact_array
 from tests.support.process import run_in_subprocess
 
@@ -30,8 +29,8 @@ def test_conjugation(rng, conjugate_a, conjugate_b):
     expected = (a.conj() if conjugate_a else a).T @ (b.conj() if conjugate_b else b)
     options = {"transpose_a": True, "conjugate_a": conjugate_a, "conjugate_b": conjugate_b}
     for rhs in (b, pack(b)):
-        np.testing.assert_array_equal(lazy_batch_matmul(da.from_array(a, 2), rhs, **options).compute(), expected)
-        np.testing.assert_array_equal(lazy_gemm(da.from_array(a, 2), rhs, 1j, **options).compute(), expected + 1j)
+        np.testing.assert_array_equal(batch_matmul(da.from_array(a, 2), rhs, **options).compute(), expected)
+        np.testing.assert_array_equal(gemm(da.from_array(a, 2), rhs, 1j, **options).compute(), expected + 1j)
 
 
 def test_labels_and_masks_are_checked():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jitgemm
-from jitgemm.interop.numba import gemm_entry as njit_entry
+from jitgemm.interop.numba import entry
 from tests.support.process import run_in_subprocess
 
 
@@ -135,7 +135,7 @@ def test_exception_during_resolution_propagates_and_a_retry_works(monkeypatch):
             def fail(*args, error=error):
                 raise error
 
-            patch.setattr(njit_entry, "get_site_address", fail)
+            patch.setattr(entry, "get_table_address", fail)
             for call in (lambda: square(a[0]), lambda: square_each(a), lambda: executor.submit(square, a[0]).result()):
                 with pytest.raises(type(error)) as caught:
                     call()

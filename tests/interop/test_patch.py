@@ -9,7 +9,7 @@ import pytest
 
 import jitgemm
 from jitgemm.dispatch.loader import KernelLoader
-from jitgemm.interop.numpy import patch as ufunc_patch
+from jitgemm.interop.numpy import patch as numpy_patch
 from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE, NO_SITE
 from tests.support.patching import record_numpy_loop_calls
 from tests.support.process import run_in_subprocess
@@ -254,7 +254,7 @@ def test_special_values_and_warnings_are_numpys(rng, dtype, shape):
         assert actual_warnings == expected_warnings or (dtype in "fd" and not actual_warnings)
 
 
-@pytest.mark.parametrize("failing_function", ["get_active_target", "load_kernels"])
+@pytest.mark.parametrize("failing_function", ["_make_site", "load_kernels"])
 def test_failed_compilation_falls_back_and_is_not_repeated(rng, monkeypatch, failing_function):
     attempts = []
 
@@ -264,9 +264,9 @@ def test_failed_compilation_falls_back_and_is_not_repeated(rng, monkeypatch, fai
 
     a, b = make_operands(rng, "matmul", np.float64)
     expected = a @ b
-    monkeypatch.setattr(ufunc_patch, "_sites", {})
+    monkeypatch.setattr(numpy_patch, "_sites", {})
     monkeypatch.setattr("jitgemm.dispatch.sites.get_kernel_loader", KernelLoader)  # with no kernel loaded
-    monkeypatch.setattr(KernelLoader if failing_function == "load_kernels" else ufunc_patch, failing_function, fail)
+    monkeypatch.setattr(KernelLoader if failing_function == "load_kernels" else numpy_patch, failing_function, fail)
     with jitgemm.patch_numpy():
         assert np.array_equal(a @ b, expected)
         assert np.array_equal(a @ b, expected)
@@ -274,11 +274,11 @@ def test_failed_compilation_falls_back_and_is_not_repeated(rng, monkeypatch, fai
 
 
 @pytest.mark.parametrize("error_type", [KeyboardInterrupt, TimeoutError, SystemExit])
-@pytest.mark.parametrize("interrupted_function", ["get_active_target", "load_kernels"])
+@pytest.mark.parametrize("interrupted_function", ["_make_site", "load_kernels"])
 def test_exception_of_signal_handler_during_first_call_propagates(
     monkeypatch, request, error_type, interrupted_function
 ):
-    owner = KernelLoader if interrupted_function == "load_kernels" else ufunc_patch
+    owner = KernelLoader if interrupted_function == "load_kernels" else numpy_patch
     original = getattr(owner, interrupted_function)
 
     def raise_error(*args):
@@ -291,7 +291,7 @@ def test_exception_of_signal_handler_during_first_call_propagates(
 
     previous_handler = signal.signal(signal.SIGTERM, raise_error)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous_handler))
-    monkeypatch.setattr(ufunc_patch, "_sites", {})
+    monkeypatch.setattr(numpy_patch, "_sites", {})
     monkeypatch.setattr("jitgemm.dispatch.sites.get_kernel_loader", KernelLoader)  # with no kernel loaded
     monkeypatch.setattr(owner, interrupted_function, interrupt)
     a = np.ones((4, BATCH_SIZE, 3, 3))[:, ::2]  # NumPy calls the loop several times
@@ -309,14 +309,14 @@ def count_loaded_code():
 
     import jitgemm
     from jitgemm.dispatch.specialization import specializer
-    from jitgemm.interop.numpy import patch as ufunc_patch
+    from jitgemm.interop.numpy import patch as numpy_patch
 
     specializer.COMPILE_SECONDS = specializer.SPECIALIZATION.initial_threshold_nanoseconds = 0
     jitgemm.patch_numpy()
-    counts = [[len(ufunc_patch._sites), len(specializer._kernels)]]
+    counts = [[len(numpy_patch._sites), len(specializer._kernels)]]
     a = np.random.default_rng(0).standard_normal((1000, 4, 4))
     assert len({(a @ a).tobytes() for _ in range(10)}) == 1
-    return [*counts, [len(ufunc_patch._sites), len(specializer._kernels)]]
+    return [*counts, [len(numpy_patch._sites), len(specializer._kernels)]]
 
 
 @pytest.mark.parametrize(("setting", "kernel_count"), [(None, 1), ("0", 0)])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jitgemm import batch_matmul, gemm, plan
+from jitgemm.kernels.context import KernelSlot
 from tests.support.cases import copy_next_to_guard_pages
 from tests.support.dispatcher import plan_descriptor, use_cpu_target
 from tests.support.operands import make_exact_array, make_random_array
@@ -26,7 +27,10 @@ def test_same_bits_as_the_generic_kernel(rng, target_name, dtype, m, k, n):
     with use_cpu_target(target_name):
         for a, transposed_b in copy_next_to_guard_pages(*operands):
             b = transposed_b.mT
-            assert plan_descriptor(batch_matmul, a, b, is_specialized=True).gathers_b
+            assert (
+                plan_descriptor(batch_matmul, a, b, is_specialized=True).macrokernel_slot
+                == KernelSlot.MACROKERNEL_N_STRIDED
+            )
             expected = batch_matmul(a, b)
             assert_matmul_close(expected, a, b)
             assert_bitwise_equal(plan(a, b)(a, b), expected)
@@ -38,5 +42,8 @@ def test_out_may_be_an_operand(rng, overwritten, step):
     a, b, c = operands = make_exact_array(rng, (3, 500, 4 * step, 4))[:, :, ::step]
     expected, out = a @ b.mT + c, operands[overwritten]
     product = plan(a, b.mT, c, out=out)
-    assert plan_descriptor(gemm, a, b.mT, c, out=out, is_specialized=True).gathers_b
+    assert (
+        plan_descriptor(gemm, a, b.mT, c, out=out, is_specialized=True).macrokernel_slot
+        == KernelSlot.MACROKERNEL_N_STRIDED_FUSED
+    )
     np.testing.assert_array_equal(product(a, b.mT, c, out=out), expected)

@@ -142,7 +142,7 @@ def test_sixteen_threads_give_the_bits_of_one(layer_environment):
 
     layer = layer_environment["NUMBA_THREADING_LAYER"]
     executor = run_in_subprocess(compare_thread_counts, **layer_environment | {"NUMBA_NUM_THREADS": 16})
-    assert executor == ("threads" if layer == "workqueue" else layer)
+    assert executor == ("tbb" if layer == "tbb" else "threads")
 
 
 def test_fork_and_exit_while_daemon_threads_multiply(layer_environment):

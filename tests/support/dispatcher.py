@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jitgemm.api.matmul import default_cache
-from jitgemm.dispatch.hash_table import DESCRIPTOR_CACHE
+from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE
+from jitgemm.dispatch.gemm.entry import PLAN_CACHE
+from jitgemm.dispatch.hash_table import TableEntry
 from jitgemm.dispatch.loader import get_kernel_loader
 from jitgemm.dispatch.request import Flag, Status
 from jitgemm.dispatch.specialization import specializer
@@ -67,13 +68,13 @@ def _intercept_plans(on_plan, planner_flags=0, thread_limit=None):
         site.struct.flags |= Flag.REPORT_PLAN
         site.resolve_status = report_plan
 
-    default_cache.clear()
+    DEFAULT_CACHE.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(default_cache, "register_site", register_site)
+        patch.setattr(DEFAULT_CACHE, "register_site", register_site)
         try:
             yield
         finally:
-            default_cache.clear()
+            DEFAULT_CACHE.clear()
 
 
 @contextmanager
@@ -102,12 +103,12 @@ def use_cpu_target(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CPU", name)
         get_active_target.cache_clear()
-        default_cache.clear()
+        DEFAULT_CACHE.clear()
         try:
             yield
         finally:
             get_active_target.cache_clear()
-            default_cache.clear()
+            DEFAULT_CACHE.clear()
 
 
 @contextmanager
@@ -140,7 +141,8 @@ def is_planner_bypassed(function, *operands):
     SPECIALIZATION.generation += 1
     generation = SPECIALIZATION.generation
     function(*operands)
-    return all(entry.key.words[2] < generation for entry in DESCRIPTOR_CACHE.entries)
+    addresses = (PLAN_CACHE.entries + index * PLAN_CACHE.entry_bytes for index in range(PLAN_CACHE.capacity))
+    return all(TableEntry.from_address(address).key.words[2] < generation for address in addresses)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def assert_runs_in_parallel(call):
     def call_and_check_worker():
         call()
         assert POOL.launch_state >> 16 > previous_launch
-        return POOL.hosts[0].last_launch > previous_launch
+        return POOL.launchers[0].last_launch > previous_launch
 
     wait_until(call_and_check_worker)
 

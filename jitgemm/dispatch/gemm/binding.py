@@ -5,10 +5,23 @@ from __future__ import annotations
 from typing import Annotated
 
 from jitgemm.dispatch.overlap import may_overlap_itself
-from jitgemm.dispatch.request import ABSENT, ArrayView, Flag, Request, Status, get_size, get_stride
+from jitgemm.dispatch.request import (
+    ABSENT,
+    VECTOR_AXIS_BIAS,
+    VECTOR_AXIS_SHIFT,
+    ArrayView,
+    Flag,
+    Request,
+    Status,
+    ViewLayout,
+    get_size,
+    get_stride,
+    set_view_layout,
+)
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.intrinsics import multiply_saturating, never_inline
-from jitgemm.jit.structs import Struct, get_address
+from jitgemm.jit.intrinsics import always_inline, multiply_saturating, never_inline
+from jitgemm.jit.pointers import get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.descriptor import Axis, GemmDescriptor, get_context
 from jitgemm.planner.axes import reset_axis
@@ -35,11 +48,11 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
     reset_axis(gemm.m_axis, gemm.operand_count)
     reset_axis(gemm.n_axis, gemm.operand_count)
     reset_axis(gemm.k_axis, gemm.operand_count)
-    if not _bind_factor(request, gemm, Operand.A, flags & Flag.TRANSPOSE_A):
+    if not (_bind_factor(request, gemm, Operand.A) and _bind_factor(request, gemm, Operand.B)):
         return Status.INVALID_SHAPES
-    if not _bind_factor(request, gemm, Operand.B, flags & Flag.TRANSPOSE_B):
-        return Status.INVALID_SHAPES
-    has_m_axis, has_n_axis = operands[Operand.A].ndim > 1, operands[Operand.B].ndim > 1
+
+    has_m_axis = operands[Operand.A].ndim > 1 and not flags & Flag.A_IS_VECTOR
+    has_n_axis = operands[Operand.B].ndim > 1 and not flags & Flag.B_IS_VECTOR
     if not _compute_result_layout(gemm, result, has_m_axis, has_n_axis):
         return Status.RESULT_TOO_LARGE
 
@@ -61,7 +74,7 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
         c = operands[Operand.C]
         is_valid &= _bind_operand(gemm, Operand.C, c, 0, gemm.m_axis, last_axis, matrix_rank, False)
         if gemm.has_c:
-            gemm.is_c_like_out = c.itemsize == out.itemsize and not get_context(gemm).needs_operand_sums
+            gemm.is_c_like_out = c.itemsize == out.itemsize and get_context(gemm).capabilities.packs_addend != 0
         else:  # beta is 0, so C must have a valid shape, but takes no part
             gemm.operand_count = Operand.C
     for operand in range(Operand.A_ZERO, gemm.operand_count):
@@ -74,21 +87,52 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
 
 
 @jitable
-def _bind_factor(request: Request, gemm: GemmDescriptor, operand: int, is_transposed: int) -> bool:
+def find_k_axis(request: Request, operand: int) -> int:
+    """Return the axis of K in A or B. It is outside [0, ndim) if the operand has too few axes."""
+    always_inline()
+    ndim = request.operands[operand].ndim
+    if request.flags & Flag.A_IS_VECTOR << operand:
+        axis = (request.flags >> VECTOR_AXIS_SHIFT & 0xFF) - VECTOR_AXIS_BIAS
+        return axis + ndim if axis < 0 else axis
+    if ndim == 1:
+        return -1 if request.flags & (Flag.A_IS_VECTOR | Flag.B_IS_VECTOR) else 0
+    is_transposed = request.flags & Flag.TRANSPOSE_A << operand != 0
+    return ndim - 1 if (operand == Operand.A) != is_transposed else ndim - 2
+
+
+@jitable
+def _bind_factor(request: Request, gemm: GemmDescriptor, operand: int) -> bool:
     """Bind A, or after it B, with its index array if it has one."""
     never_inline()
-    view, indices_operand, first_axis = request.operands[operand], Operand.A_INDICES + operand, 0
-    own_axis = gemm.m_axis if operand == Operand.A else gemm.n_axis
-    is_k_last = view.ndim == 1 or (operand == Operand.A) != (is_transposed != 0)
-    if operand == Operand.B and get_size(view, view.ndim - (1 if is_k_last else 2)) != gemm.k_axis.size:
+    view = request.operands[operand]
+    k_axis = find_k_axis(request, operand)
+    if not 0 <= k_axis < view.ndim or (operand == Operand.B and get_size(view, k_axis) != gemm.k_axis.size):
         return False
+    own_axis = gemm.m_axis if operand == Operand.A else gemm.n_axis
     gemm.index_strides[operand] = 0
+    if request.flags & Flag.A_IS_VECTOR << operand:
+        moved = stack_allocate(ArrayView)
+        _move_axis_last(moved, stack_allocate(ViewLayout), view, k_axis)
+        return _bind_operand(gemm, operand, moved, 0, own_axis, gemm.k_axis, 1, True)
+    indices_operand = Operand.A_INDICES + operand
+    first_axis = 0
     if gemm.operand_count > indices_operand and request.operands[indices_operand].ndim != ABSENT:
-        gemm.is_indexed, gemm.index_strides[operand], first_axis = True, get_stride(view, 0), 1
+        gemm.is_indexed = True
+        gemm.index_strides[operand] = get_stride(view, 0)
+        first_axis = 1
         if not _bind_operand(gemm, indices_operand, request.operands[indices_operand], 0, own_axis, own_axis, 0, True):
             return False
-    outer, inner = (own_axis, gemm.k_axis) if is_k_last else (gemm.k_axis, own_axis)
+    outer, inner = (own_axis, gemm.k_axis) if k_axis == view.ndim - 1 else (gemm.k_axis, own_axis)
     return _bind_operand(gemm, operand, view, first_axis, outer, inner, min(view.ndim, 2), True)
+
+
+@jitable
+def _move_axis_last(moved: ArrayView, layout: ViewLayout, view: ArrayView, moved_axis: int) -> None:
+    set_view_layout(moved, layout, view.data, view.ndim, view.itemsize)
+    for axis in range(view.ndim):
+        source_axis = moved_axis if axis == view.ndim - 1 else axis + (axis >= moved_axis)
+        layout.shape[axis] = get_size(view, source_axis)
+        layout.strides[axis] = get_stride(view, source_axis)
 
 
 @jitable

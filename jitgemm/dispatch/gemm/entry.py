@@ -3,37 +3,46 @@
 from __future__ import annotations
 
 from jitgemm.codegen.params import MacrokernelParams
+from jitgemm.dispatch.gemm.binding import find_k_axis
 from jitgemm.dispatch.gemm.small import NOT_SMALL, try_small_gemm
 from jitgemm.dispatch.hash_table import (
-    DescriptorCacheEntry,
-    RequestKey,
+    TableEntry,
+    TableKey,
     acquire_entry,
-    are_keys_equal,
-    compute_request_key,
+    define_table,
+    has_key,
     release_entry,
     store_key,
 )
 from jitgemm.dispatch.request import ABSENT, CallSite, Flag, Request, Status, begin_work, get_size, require_kernels
+from jitgemm.dispatch.request_key import compute_request_key
 from jitgemm.dispatch.specialization.state import (
     IS_CLAIMED,
     IS_READY,
     PlannedGemm,
-    SpecializationState,
     get_specialization_state,
     get_statistics,
 )
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.cpu_state import read_clock
 from jitgemm.jit.intrinsics import always_inline, atomic_or, call_function, load_word, never_inline, store_release
-from jitgemm.jit.structs import cast_to_struct, copy_struct, get_address, get_field_offset, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, copy_struct, get_address, get_field_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
 from jitgemm.kernels.descriptor import GemmArgs, get_context
-from jitgemm.runtime.state import FLOAT64_ONE_BITS, RuntimeState, get_state
+from jitgemm.runtime.state import FLOAT64_ONE_BITS, get_state
 
 SMALL_K_THRESHOLD = 12  # below this K, `KernelKey.is_small_k` is set
 _SCALAR_BYTES = 24  # `codegen.epilogue.SCALAR_DTYPE`
-_ZERO = get_field_offset(RuntimeState, "zero")
-_PENDING_STATE = get_field_offset(SpecializationState, "pending_state")
+_CACHED_PLAN_COUNT = 256
+
+
+class _CachedPlan(Struct):
+    entry: TableEntry
+    plan: PlannedGemm
+
+
+PLAN_CACHE, _get_plan_cache = define_table("jitgemm_plan_cache", _CachedPlan, _CACHED_PLAN_COUNT)
 
 
 @jitable
@@ -42,7 +51,8 @@ def run_gemm(request_address: int) -> int:
     site, a = cast_to_struct(CallSite, request.site), request.operands[Operand.A]
     request.context = site.context
     if site.small_k_context != site.context:
-        k = get_size(a, a.ndim - (2 if request.flags & Flag.TRANSPOSE_A and a.ndim > 1 else 1))
+        k_axis = find_k_axis(request, Operand.A)
+        k = get_size(a, k_axis) if 0 <= k_axis < a.ndim else 0
         request.context = site.small_k_context if k < SMALL_K_THRESHOLD else site.context
     if a.data == request.operands[Operand.B].data:
         request.flags |= Flag.SAME_ADDRESS
@@ -81,17 +91,18 @@ def _is_one(scalar_address: int) -> bool:
 @jitable
 def _run_planned_gemm(request: Request) -> int:
     never_inline()
-    key = stack_allocate(RequestKey)
+    key = stack_allocate(TableKey)
     status: int = Status.DONE
     compute_request_key(key, request, request.context)
-    entry = acquire_entry(key, stack_allocate(DescriptorCacheEntry))
-    if not are_keys_equal(entry.key, key):
+    entry = acquire_entry(_get_plan_cache(), key)
+    plan = cast_to_struct(_CachedPlan, get_address(entry)).plan
+    if not has_key(entry, key):
         entry.key.word_count = 0
-        status = _plan_request(request, entry.plan)
+        status = _plan_request(request, plan)
         if status == Status.DONE:
-            store_key(entry.key, key)
+            store_key(entry, key)
     if status == Status.DONE:
-        status = _execute_plan(request, entry.plan)
+        status = _execute_plan(request, plan)
     release_entry(entry)
     return status
 
@@ -118,7 +129,9 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
     for operand in range(gemm.operand_count):
         view = request.operands[operand]
         default = (
-            get_address(get_state().unit_scalars) if operand == Operand.SCALARS else get_address(get_state()) + _ZERO
+            get_address(get_state().unit_scalars)
+            if operand == Operand.SCALARS
+            else get_field_address(get_state(), "zero")
         )
         args.addresses[operand] = default if view.ndim == ABSENT else view.data
     if require_kernels(request, gemm.kernel_mask):
@@ -145,11 +158,11 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
 
 @jitable
 def _count_time(request: Request, plan: PlannedGemm, nanoseconds: int) -> None:
-    """Once a shape has earned a specialized macrokernel, leave its plan for the next Python caller to compile."""
+    """Once a shape's time exceeds its threshold, leave its plan for the next Python caller to specialize."""
     statistics, state = get_statistics(plan.signature), get_specialization_state()
     statistics.elapsed_nanoseconds += nanoseconds
     if statistics.elapsed_nanoseconds > statistics.threshold_nanoseconds and state.pending_state == 0:
-        pending_state = get_address(state) + _PENDING_STATE
+        pending_state = get_field_address(state, "pending_state")
         if atomic_or(pending_state, IS_CLAIMED) == 0:
             request.flags |= Flag.FOR_SPECIALIZATION
             _plan_request(request, state.pending)

@@ -14,7 +14,7 @@ from jitgemm.dispatch.specialization.state import (
 )
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import never_inline
-from jitgemm.jit.structs import cast_to_struct
+from jitgemm.jit.pointers import cast_to_struct
 from jitgemm.kernels.descriptor import get_context
 from jitgemm.planner.cost import is_specialization_profitable
 from jitgemm.planner.gemm import plan_gemm

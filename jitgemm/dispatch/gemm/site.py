@@ -10,35 +10,26 @@ from functools import cache
 from jitgemm.dispatch.gemm.entry import run_gemm
 from jitgemm.dispatch.loader import get_kernel_loader, get_loader_of_context
 from jitgemm.dispatch.request import Flag, Request, Status
-from jitgemm.dispatch.sites import Layouts, Site, SitePolicy
+from jitgemm.dispatch.sites import Site, SitePolicy
 from jitgemm.dispatch.specialization import specializer
 from jitgemm.dispatch.specialization.state import PlannedGemm
 from jitgemm.jit.compiler import WordFunction
 from jitgemm.kernels.context import KernelSlot, Operand
 from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.variants import list_format_variants
-from jitgemm.spec.shapes import check_allocatable
 
 
 class GemmSite(Site):
-    """A site of `run_gemm`. Each of its `shape_checks` raises for invalid shapes, and may return the result's."""
+    """A site of `run_gemm`. `flags` say how A and B are bound."""
 
-    def __init__(
-        self,
-        key: KernelKey,
-        policy: SitePolicy,
-        operand_count: int,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-        check_shapes: Callable[[Layouts], object] = lambda _: None,
-    ) -> None:
+    def __init__(self, key: KernelKey, policy: SitePolicy, operand_count: int, flags: int = 0) -> None:
         super().__init__(run_gemm, policy, operand_count, key.result, key.out)
-        self.key, self.shape_checks = key, [check_shapes]
+        self.key = key
         self.on_plan: Callable[[PlannedGemm], None] = lambda _: None
         loader, small_k_loader = (get_kernel_loader(x) for x in _list_k_variants(key))
         self.struct.context, self.struct.small_k_context = loader.context_address, small_k_loader.context_address
-        self.struct.flags |= Flag.TRANSPOSE_A * transpose_a | Flag.TRANSPOSE_B * transpose_b
-        self.struct.flags |= Flag.C_MAY_BE_OUT * (not key.has_zero_points)
+        self.struct.flags |= flags
+        self.struct.flags |= Flag.C_MAY_BE_OUT * loader.context.capabilities.packs_addend
 
     def load_all_kernels(self) -> None:
         super().load_all_kernels()
@@ -48,11 +39,6 @@ class GemmSite(Site):
     def specialize_next_call(self) -> None:
         """That call also passes its plan to `on_plan`, before it writes anything."""
         self.struct.flags |= Flag.REPORT_PLAN
-
-    def check_shapes(self, layouts: Layouts) -> None:
-        for check in self.shape_checks:
-            if isinstance(shape := check(layouts), tuple):
-                check_allocatable(shape, self.result_dtype)
 
     def resolve_status(self, request: Request) -> None:
         if request.status != Status.REPORT_PLAN:
@@ -84,4 +70,4 @@ def _list_k_variants(key: KernelKey) -> tuple[KernelKey, KernelKey]:
 
 @cache
 def get_gemm_site(key: KernelKey, policy: SitePolicy, transpose_b: bool = False) -> GemmSite:
-    return GemmSite(key, policy, Operand.OUT + 1 if key.c is None else Operand.C + 1, transpose_b=transpose_b)
+    return GemmSite(key, policy, Operand.OUT + 1 if key.c is None else Operand.C + 1, Flag.TRANSPOSE_B * transpose_b)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 from jitgemm.codegen.params import NO_DIAGONAL, LoopOrder, MacrokernelParams
+from jitgemm.dispatch.hash_table import (
+    mix_hash,
+)
 from jitgemm.dispatch.request import (
     ABSENT,
     Flag,
@@ -15,11 +16,11 @@ from jitgemm.dispatch.request import (
     get_stride,
     require_kernels,
 )
-from jitgemm.dispatch.specialization.state import mix_hash, reduce_hash
+from jitgemm.dispatch.specialization.state import get_statistics
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import always_inline
-from jitgemm.jit.structs import Struct, get_address, stack_allocate
+from jitgemm.jit.pointers import get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
 from jitgemm.planner.strategy import MAX_SMALL_DIMENSION, wastes_lanes
 from jitgemm.planner.tiling import choose_panel_width, set_outer_tile
@@ -27,20 +28,15 @@ from jitgemm.planner.tiling import choose_panel_width, set_outer_tile
 NOT_SMALL = -1
 _MAX_VOLUME_BYTES = 1 << 18  # M * N * K * itemsize; a larger product can use a second thread
 _MIN_SPECIALIZED_VOLUME_BYTES = 1 << 13
-_REPEAT_SLOT_COUNT, _MIN_REPEAT_COUNT = 1024, 16
-_SLOW_FLAGS = Flag.TRANSPOSE_A | Flag.TRANSPOSE_B | Flag.HAS_SCALING | Flag.READS_C
-
-
-class _RepeatCounters(Struct):
-    counters: Annotated[list[int], _REPEAT_SLOT_COUNT]  # the high bits of a shape's hash, and a count in the low byte
+_MIN_REPEAT_COUNT = 16
+_SLOW_FLAGS = (
+    Flag.TRANSPOSE_A | Flag.TRANSPOSE_B | Flag.A_IS_VECTOR | Flag.B_IS_VECTOR | Flag.HAS_SCALING | Flag.READS_C
+)
 
 
 class _MatrixShape(Struct):
     row_count: int
     col_count: int
-
-
-_, _get_repeat_counters = define_global("jitgemm_repeat_counters", _RepeatCounters)
 
 
 @jitable
@@ -96,10 +92,13 @@ def try_small_gemm(request: Request, context: KernelContext) -> int:
 
 @jitable
 def _is_repeated(context: int, m: int, n: int, k: int) -> bool:
-    """A shape that repeats goes to the planner, where it can earn a specialized macrokernel."""
-    hash_value = mix_hash(context, m << 16 | n << 8 | k)
-    counters, slot = _get_repeat_counters().counters, reduce_hash(hash_value, _REPEAT_SLOT_COUNT)
-    count = counters[slot] - (hash_value & -256)
-    if count != _MIN_REPEAT_COUNT:
-        counters[slot] = (hash_value & -256) + (count + 1 if 0 <= count < _MIN_REPEAT_COUNT else 0)
-    return count == _MIN_REPEAT_COUNT
+    """A shape that repeats goes to the planner, which times it for specialization."""
+    signature = mix_hash(context, m << 16 | n << 8 | k)
+    statistics = get_statistics(signature)
+    if statistics.counted_signature != signature:
+        statistics.counted_signature = signature
+        statistics.call_count = 0
+    if statistics.call_count < _MIN_REPEAT_COUNT:
+        statistics.call_count += 1
+        return False
+    return True

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from dataclasses import replace
 from operator import attrgetter
 
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
+from jitgemm.dispatch.hash_table import (
+    reduce_hash,
+)
 from jitgemm.dispatch.loader import get_loader_of_context
 from jitgemm.dispatch.specialization.state import (
     IS_READY,
     NEVER,
     SIGNATURE_SLOT_COUNT,
     SPECIALIZATION,
-    SPECIALIZED_SLOT_COUNT,
     PlannedGemm,
     SpecializationKey,
+    register_specialized_macrokernel,
 )
-from jitgemm.jit.compiler import KernelSpec, is_cached, load_function
+from jitgemm.jit.compiler import KernelSpec, WordFunction, is_cached, load_function
 from jitgemm.jit.globals import publish_field
 from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.jit.sizes import ceil_div, compute_block_size
@@ -44,18 +48,12 @@ _kernels: dict[bytes, bool] = {}  # by SpecializationKey: whether it was automat
 def specialize(plan: PlannedGemm, is_automatic: bool = False) -> bool:
     """Make the plan's specialized macrokernel available to all calls. Return False if the limit has been reached."""
     with COMPILER_LOCK:
-        if bytes(plan.key) not in _kernels:
-            if len(_kernels) >= MAX_KERNELS or (is_automatic and sum(_kernels.values()) >= MAX_AUTOMATIC_KERNELS):
-                return False
-            function = load_function(_make_spec(plan.key))
-            slot = plan.key.hash >> 40
-            while (entry := SPECIALIZATION.kernels[slot % SPECIALIZED_SLOT_COUNT]).function:
-                slot += 1
-            entry.key = plan.key
-            publish_field(entry, "function", function)
-            _kernels[bytes(plan.key)] = is_automatic
-        SPECIALIZATION.statistics[(plan.signature >> 40) % SIGNATURE_SLOT_COUNT].may_be_specialized = True
-        publish_field(SPECIALIZATION, "generation", SPECIALIZATION.generation + 1)
+        is_full = len(_kernels) >= MAX_KERNELS or (is_automatic and sum(_kernels.values()) >= MAX_AUTOMATIC_KERNELS)
+        if is_full and bytes(plan.key) not in _kernels:
+            return False
+        plan.gemm.specialized_macrokernel = load_function(_make_spec(plan.key))
+        WordFunction(load_function(KernelSpec(register_specialized_macrokernel)))(ctypes.addressof(plan))
+        _kernels.setdefault(bytes(plan.key), is_automatic)
     return True
 
 
@@ -64,7 +62,7 @@ def specialize_pending_plan() -> None:
         if not SPECIALIZATION.pending_state & IS_READY:
             return
         plan = SPECIALIZATION.pending
-        statistics = SPECIALIZATION.statistics[(plan.signature >> 40) % SIGNATURE_SLOT_COUNT]
+        statistics = SPECIALIZATION.statistics[reduce_hash(plan.signature, SIGNATURE_SLOT_COUNT)]
         try:
             statistics.threshold_nanoseconds = int(COMPILE_SECONDS * 1e9)
             if statistics.elapsed_nanoseconds > statistics.threshold_nanoseconds or is_cached(_make_spec(plan.key)):
@@ -100,7 +98,6 @@ def _make_spec(key: SpecializationKey) -> KernelSpec:
     if params.diagonal == NO_DIAGONAL:
         constants["diagonal"] = NO_DIAGONAL
     microkernel = replace(microkernel, tile_shapes=tile_shapes, unroll_count=unroll_count, is_specialized=True)
-    microkernel = replace(microkernel, gathers_b=bool(key.gathers_b))
     return KernelSpec(build_macrokernel, (microkernel, tuple(constants.items())))
 
 

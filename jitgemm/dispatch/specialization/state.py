@@ -1,4 +1,4 @@
-"""The compiled half of specialization: it finds specialized macrokernels, and counts the time that earns one."""
+"""The compiled half of specialization: it finds specialized macrokernels, and counts the time spent on each shape."""
 
 from __future__ import annotations
 
@@ -7,13 +7,24 @@ from typing import Annotated
 
 from jitgemm.codegen.params import NO_DIAGONAL, MacrokernelParams
 from jitgemm.dispatch.gemm.binding import ResultLayout
+from jitgemm.dispatch.hash_table import (
+    TableEntry,
+    TableKey,
+    define_table,
+    find_value,
+    finish_key,
+    insert_value,
+    mix_hash,
+    reduce_hash,
+)
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, load_acquire, load_word
-from jitgemm.jit.structs import Struct, get_address, get_field_address
+from jitgemm.jit.intrinsics import always_inline, atomic_add, load_acquire, load_word
+from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address, stack_allocate
+from jitgemm.jit.structs import WORD_BYTES, Struct
 from jitgemm.kernels.descriptor import GemmDescriptor
 
-SPECIALIZED_SLOT_COUNT = 1024  # at most half are used
+_KERNEL_TABLE_CAPACITY = 4096  # so sparse that an insertion always finds an entry
 SIGNATURE_SLOT_COUNT = 4096
 NEVER = 1 << 62
 IS_CLAIMED, IS_READY = 1, 2  # values of `SpecializationState.pending_state`
@@ -25,9 +36,7 @@ class SpecializationKey(Struct):
     context: int
     macrokernel_slot: int
     has_k_blocks: bool
-    gathers_b: bool
     params: MacrokernelParams
-    hash: int
 
 
 _KEY_WORD_COUNT = ctypes.sizeof(SpecializationKey) // 8
@@ -41,42 +50,25 @@ class PlannedGemm(Struct):
     gemm: GemmDescriptor  # undefined if the result is empty
 
 
-class SpecializedKernel(Struct):
-    function: int  # written last; 0 marks a free slot
-    key: SpecializationKey
-
-
 class SignatureStatistics(Struct):
     signature: int
     elapsed_nanoseconds: int  # threads update it without synchronization, so it may be too low
     threshold_nanoseconds: int
     may_be_specialized: bool  # stays set when another signature takes the slot
+    counted_signature: int  # of a product that bypasses the planner, and so is counted instead of timed
+    call_count: int
 
 
 class SpecializationState(Struct):
     generation: int  # incremented to invalidate all cached plans
     initial_threshold_nanoseconds: int
     pending_state: int
-    pending: PlannedGemm  # a plan that has earned its macrokernel, until a Python caller compiles it
+    pending: PlannedGemm  # a plan whose time exceeds its threshold, until a Python caller compiles it
     statistics: Annotated[list[SignatureStatistics], SIGNATURE_SLOT_COUNT]
-    kernels: Annotated[list[SpecializedKernel], SPECIALIZED_SLOT_COUNT]  # open addressing, never deleted
 
 
 SPECIALIZATION, get_specialization_state = define_global("jitgemm_specialization", SpecializationState)
-
-
-@jitable
-def mix_hash(hash_value: int, word: int) -> int:
-    """Only the high bits of the result are well mixed; `reduce_hash` takes them."""
-    always_inline()
-    return (hash_value ^ word) * 0x2545F4914F6CDD1D
-
-
-@jitable
-def reduce_hash(hash_value: int, slot_count: int) -> int:
-    """`slot_count` is a power of two, at most 2**24."""
-    always_inline()
-    return hash_value >> 40 & slot_count - 1
+_, _get_kernel_table = define_table("jitgemm_specialized_kernels", TableEntry, _KERNEL_TABLE_CAPACITY)
 
 
 @jitable
@@ -99,29 +91,35 @@ def compute_signature(gemm: GemmDescriptor) -> int:
 def find_specialized_macrokernel(plan: PlannedGemm) -> int:
     """Fill `plan.key`, and return the address of the macrokernel that has this key, or 0."""
     gemm, key, params = plan.gemm, plan.key, plan.key.params
-    key.context, key.macrokernel_slot, key.params, key.hash = gemm.context, gemm.macrokernel_slot, gemm.params, 0
+    key.context = gemm.context
+    key.macrokernel_slot = gemm.macrokernel_slot
+    key.params = gemm.params
     key.has_k_blocks, params.diagonal = params.k < gemm.k_axis.size, 0 if gemm.is_symmetric else NO_DIAGONAL
-    key.gathers_b = gemm.gathers_b
     params.batch_size, params.max_batch_tiles, params.a_indices.address, params.b_indices.address = 0, 0, 0, 0
     params.a.address, params.b.address, params.acc.address, params.addend.address = 0, 0, 0, 0
     params.a.batch_stride, params.b.batch_stride, params.acc.batch_stride, params.addend.batch_stride = 0, 0, 0, 0
-    for index in range(_KEY_WORD_COUNT - 1):
-        key.hash = mix_hash(key.hash, load_word(get_address(key) + 8 * index))
-    slot, kernels = reduce_hash(key.hash, SPECIALIZED_SLOT_COUNT), get_specialization_state().kernels
-    while load_acquire(get_field_address(kernels[slot], "function")):
-        if are_words_equal(get_address(key), get_address(kernels[slot].key), _KEY_WORD_COUNT):
-            return kernels[slot].function
-        slot = (slot + 1) % SPECIALIZED_SLOT_COUNT
+    table_key = stack_allocate(TableKey)
+    _compute_table_key(table_key, key)
+    return find_value(_get_kernel_table(), table_key)
+
+
+@jitable
+def register_specialized_macrokernel(plan_address: int) -> int:
+    """Make `gemm.specialized_macrokernel` of a PlannedGemm available to all requests that have its key."""
+    plan = cast_to_struct(PlannedGemm, plan_address)
+    table_key = stack_allocate(TableKey)
+    _compute_table_key(table_key, plan.key)
+    insert_value(_get_kernel_table(), table_key, plan.gemm.specialized_macrokernel)
+    get_statistics(plan.signature).may_be_specialized = True
+    atomic_add(get_field_address(get_specialization_state(), "generation"), 1)
     return 0
 
 
 @jitable
-def are_words_equal(first_address: int, second_address: int, word_count: int) -> bool:
-    always_inline()
-    difference = 0
-    for index in range(word_count):
-        difference |= load_word(first_address + 8 * index) ^ load_word(second_address + 8 * index)
-    return difference == 0
+def _compute_table_key(table_key: TableKey, key: SpecializationKey) -> None:
+    for index in range(_KEY_WORD_COUNT):
+        table_key.words[index] = load_word(get_address(key) + WORD_BYTES * index)
+    finish_key(table_key, _KEY_WORD_COUNT, 0)
 
 
 @jitable

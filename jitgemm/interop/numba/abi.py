@@ -40,7 +40,14 @@ class Scalar(Struct):
     integer: int  # the value modulo 2**64; set only for an integer result
 
 
+class Scalars(Struct):
+    alpha: Scalar
+    beta: Scalar
+
+
 class Request(Struct):
+    """A `batch_matmul`, a `gemm` or a vector product in a function that 0.2.0 compiled."""
+
     dispatch_table: int  # the address of a DispatchTable
     flags: int
     alpha: Scalar
@@ -52,12 +59,12 @@ class Request(Struct):
 
 
 class ChainRequest(Struct):
-    """An `einsum` or a `multi_dot`. Its dispatch table fixes the number of inputs, and whether there is a `c`."""
+    """A call of any function. Its dispatch table fixes the number of inputs, and whether there is a `c`."""
 
     dispatch_table: int
     flags: int  # SHAPE_ONLY, NEW_OUT or neither
-    inputs: int  # the address of one Array per input
-    exception: int  # set with any status but DONE: an owned reference for `ResolutionError`, or 0 for NO_MEMORY
+    inputs: int  # the address of one Array per input, and then of one for alpha and beta if they are given
+    exception: int  # set with any status but DONE: an owned reference for `ResolutionError`
     c: Array
     out: Array
 

@@ -1,4 +1,4 @@
-"""Adapts a request from `@njit` code, in the binary interface of `request.py`, to the compiled call path."""
+"""Adapts a `Request` of `abi.py`, from a `cache=True` function that 0.2.0 compiled, to `run_gemm`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from jitgemm.dispatch.gemm.site import GemmSite
 from jitgemm.dispatch.request import (
     ABSENT,
-    ArrayView,
     Flag,
     Request,
     Status,
@@ -20,9 +19,9 @@ from jitgemm.dispatch.request import (
 from jitgemm.dispatch.sites import SitePolicy
 from jitgemm.dispatch.submit import submit_request
 from jitgemm.interop.numba import abi as abi
+from jitgemm.interop.numba.entry import set_view, store_result_shape
 from jitgemm.jit.compiler import KernelSpec, jitable, load_function
-from jitgemm.jit.intrinsics import always_inline, load_word
-from jitgemm.jit.structs import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import raise_later
@@ -51,13 +50,6 @@ def get_site_address(
     table = abi.DispatchTable(load_function(KernelSpec(_handle_request)), site.address)
     _sites.append((site, table))
     return ctypes.addressof(table)
-
-
-@jitable
-def set_view(view: ArrayView, array: abi.Array) -> None:
-    always_inline()
-    view.data, view.ndim, view.itemsize = array.data, array.ndim, array.itemsize
-    view.shape, view.strides = get_address(array.shape), get_address(array.strides)
 
 
 @jitable
@@ -93,10 +85,3 @@ def _handle_request(address: int) -> int:
 def _report_shape(request_address: int) -> int:
     request = cast_to_struct(Request, request_address)
     return store_result_shape(request, cast_to_struct(abi.Request, request.caller_state).out)
-
-
-@jitable
-def store_result_shape(request: Request, out: abi.Array) -> int:
-    for axis in range(request.result_ndim):
-        out.shape[axis] = load_word(request.result_shape + 8 * axis)
-    return Status.SHAPE_REPORTED

@@ -78,17 +78,23 @@ def store_array(typing_context: Any, struct: Any, array: Any) -> Any:
 
 
 @intrinsic
-def store_arrays(typing_context: Any, arrays: Any) -> Any:
-    """Return the address of an `Array` struct for each array of a tuple. They are valid until the function returns."""
+def store_inputs(typing_context: Any, arrays: Any, scalars_address: Any) -> Any:
+    """Return the address of an `Array` struct for each array of a tuple, and one for the scalars.
+
+    They are valid until the function returns.
+    """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: list[Value]) -> Value:
-        structs = emit_alloca(builder, Array * len(arrays))
+        structs = emit_alloca(builder, Array * (len(arrays) + 1))
         for index, array in enumerate(cgutils.unpack_tuple(builder, args[0], len(arrays))):
             struct = builder.gep(structs, [WORD(index * ctypes.sizeof(Array) // WORD_BYTES)])
             _emit_store_array(context, builder, struct, arrays[index], array)
+        struct = builder.gep(structs, [WORD(len(arrays) * ctypes.sizeof(Array) // WORD_BYTES)])
+        for name, value in (("data", args[1]), ("ndim", WORD(0)), ("itemsize", WORD(0))):
+            builder.store(value, emit_field_pointer(builder, Array, struct, name)[1])
         return builder.ptrtoint(structs, WORD)
 
-    return types.int64(arrays), generate
+    return types.int64(arrays, types.int64), generate
 
 
 @intrinsic

@@ -20,7 +20,8 @@ from jitgemm.jit.compiler import KernelSpec, jitable, load_function
 from jitgemm.jit.cpu_state import FP_ERROR_FLAGS, FP_INEXACT_FLAG, get_fp_flags, set_fp_flags
 from jitgemm.jit.globals import define_global
 from jitgemm.jit.intrinsics import always_inline, load_acquire, load_word, never_inline
-from jitgemm.jit.structs import WORD, WORD_BYTES, Struct, get_address, get_field_address, stack_allocate
+from jitgemm.jit.pointers import get_address, get_field_address, stack_allocate
+from jitgemm.jit.structs import WORD, WORD_BYTES, Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.runtime.cpython import call_python, raise_later
 

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
-from jitgemm.dispatch.gemm.site import GemmSite
-from jitgemm.dispatch.request import Flag, Request, Status
-from jitgemm.dispatch.sites import SitePolicy
+from jitgemm.api.matmul import Matmul
+from jitgemm.dispatch.request import Flag, Status
+from jitgemm.dispatch.sites import Site, SitePolicy
 from jitgemm.interop.numpy.matmul_loop import FAILED_SITE, LOOP_TABLE, NO_SITE, Loop, load_entry_points
 from jitgemm.interop.numpy.matmul_selection import MIN_FLOAT_VOLUME, MIN_INTEGER_VOLUME, LoopTraits
 from jitgemm.interop.torch_compile import exclude_from_tracing
@@ -18,11 +18,8 @@ from jitgemm.jit.globals import publish_field
 from jitgemm.jit.interrupts import defer_signals
 from jitgemm.jit.lock import COMPILER_LOCK
 from jitgemm.jit.structs import get_field_offset
-from jitgemm.kernels.context import Operand
-from jitgemm.kernels.key import KernelKey
 from jitgemm.runtime.cpython import get_numpy_function_address
 from jitgemm.spec.dtypes import has_kernel
-from jitgemm.targets import get_active_target
 
 _CORE_AXES = {"matmul": "mn", "matvec": "m", "vecmat": "n", "vecdot": ""}  # besides K
 _LOOP_KEYS = [  # in the order of LOOP_TABLE.loops
@@ -36,7 +33,7 @@ _replace_loop_by_signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *
 )
 
 _patched_indices: list[int] = []
-_sites: dict[int, _LoopSite] = {}  # by loop index; never removed, because another thread may be running one
+_sites: dict[int, Site] = {}  # by loop index; never removed, because another thread may be running one
 
 
 def patch_numpy() -> AbstractContextManager[object]:
@@ -86,28 +83,25 @@ def _make_traits(ufunc: np.ufunc, dtype: np.dtype) -> LoopTraits:
     )
 
 
-class _LoopSite(GemmSite):
-    def __init__(self, loop: Loop, dtype: np.dtype) -> None:
-        conjugate_a = dtype.kind == "c" and not loop.traits.has_m
-        key = KernelKey(get_active_target(), dtype, dtype, dtype, dtype, conjugate_a=conjugate_a)
-        super().__init__(key, SitePolicy(raises_errors=False), Operand.OUT + 1)
-        self.struct.flags |= Flag.OUT_IS_SEPARATE  # NumPy has copied an operand that it overlaps
-        self._loop = loop
+def _make_site(loop: Loop, dtype: np.dtype) -> Site:
+    """NumPy's loops are `Matmul` on a stack of matrices, in which a vector is a row or a column."""
+    operands = [np.empty(0, dtype)] * 3
+    site = Matmul(conjugate_a=not loop.traits.has_m).create_site(operands, dtype, SitePolicy(raises_errors=False))
+    site.struct.flags |= Flag.OUT_IS_SEPARATE  # NumPy has copied an operand that `out` overlaps
 
-    def resolve_status(self, request: Request) -> None:
-        try:
-            super().resolve_status(request)
-        except Exception:
-            if request.status in (Status.MISSING_KERNELS, Status.MISSING_WORKER_POOL):
-                self._loop.site = FAILED_SITE  # otherwise every call would repeat the failed compilation
-            raise
+    def disable_loop(status: int) -> None:
+        if status in (Status.MISSING_KERNELS, Status.MISSING_WORKER_POOL):
+            loop.site = FAILED_SITE  # otherwise every call would repeat the failed compilation
+
+    site.on_failure = disable_loop
+    return site
 
 
 def _create_site(index: int) -> int:
     loop = LOOP_TABLE.loops[index]
     with defer_signals():  # an exception of a signal handler is no failure of the site
         try:
-            site = _sites.get(index) or _sites.setdefault(index, _LoopSite(loop, _LOOP_KEYS[index][1]))
+            site = _sites.get(index) or _sites.setdefault(index, _make_site(loop, _LOOP_KEYS[index][1]))
             publish_field(loop, "site", site.address)
         except Exception:
             loop.site = FAILED_SITE
@@ -115,5 +109,5 @@ def _create_site(index: int) -> int:
 
 
 LOOP_TABLE.create_site = id(_create_site)
-exclude_from_tracing(_create_site, _LoopSite)
+exclude_from_tracing(_create_site, Site)
 atexit.register(unpatch_numpy)  # a finalizer may use `@` after the sites have been freed

@@ -14,7 +14,8 @@ from jitgemm.interop.numpy.matmul_selection import LoopLayout, LoopTraits, Opera
 from jitgemm.jit.builder import ScalarEmitter, Value, make_intrinsic
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, load_word, never_inline
-from jitgemm.jit.structs import WORD, WORD_BYTES, Struct, get_address, stack_allocate
+from jitgemm.jit.pointers import get_address, stack_allocate
+from jitgemm.jit.structs import WORD, WORD_BYTES, Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.finite import has_nonfinite
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,6 +11,7 @@ from jitgemm.codegen.copy_emitter import CopyEmitter
 from jitgemm.codegen.element import FLOAT32, INT8, INT16, UINT8, Element
 from jitgemm.codegen.epilogue import ScaleEpilogue
 from jitgemm.codegen.microkernel import (
+    MAX_TILE_ROWS,
     Microkernel,
     VectorAxis,
     get_generic_tile_shapes,
@@ -18,7 +20,15 @@ from jitgemm.codegen.microkernel import (
 )
 from jitgemm.jit.compiler import KernelSpec
 from jitgemm.jit.lock import cached_property
-from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, OperandTraits, PrepackedTraits
+from jitgemm.kernels.context import (
+    Capabilities,
+    KernelContext,
+    KernelSlot,
+    Operand,
+    OperandTraits,
+    PrepackedTraits,
+    make_kernel_mask,
+)
 from jitgemm.kernels.copy import build_copy, build_copy_dispatch, build_interleave
 from jitgemm.kernels.driver import run_driver
 from jitgemm.kernels.key import KernelKey
@@ -34,6 +44,10 @@ _COPY_SLOTS = {
     Operand.B: KernelSlot.COPY_B,
     Operand.C: KernelSlot.COPY_C,
     Operand.OUT: KernelSlot.COPY_OUT,
+}
+_STRIDED_SLOTS = {
+    KernelSlot.MACROKERNEL_N: KernelSlot.MACROKERNEL_N_STRIDED,
+    KernelSlot.MACROKERNEL_N_FUSED: KernelSlot.MACROKERNEL_N_STRIDED_FUSED,
 }
 _INTERLEAVE_SLOTS = {Operand.A: KernelSlot.INTERLEAVE_A, Operand.B: KernelSlot.INTERLEAVE_B}
 
@@ -78,7 +92,13 @@ class KernelVariant:
             has_plain_operands=arithmetic.k_pack == 1
             and all(map(self.is_native, (Operand.A, Operand.B, Operand.OUT)))
             and (key.b_format, key.activation) == (None, None),
-            is_commutative=self.elements[Operand.A] == self.elements[Operand.B] and key.b_format is None,
+            capabilities=Capabilities(
+                can_reorient=key.b_format is None,
+                can_split_k=key.b_format is None,
+                can_specialize=True,
+                can_compute_triangle=self.elements[Operand.A] == self.elements[Operand.B] and key.b_format is None,
+                packs_addend=True,
+            ),
             has_c_dtype=key.c is not None,
             has_activation=key.activation is not None,
             has_fused_epilogue=KernelSlot.MACROKERNEL_N_FUSED in self.microkernels,
@@ -103,6 +123,11 @@ class KernelVariant:
             is_loadable = self.is_native(Operand.B) or self._is_b_convertible
             context.prepacked = PrepackedTraits(
                 is_readable=is_loadable and key.b_format.k_pack == arithmetic.k_pack,
+                max_in_place_rows=sys.maxsize,
+                max_in_place_tile_rows=MAX_TILE_ROWS,
+                unpack_kernel_mask=make_kernel_mask(
+                    KernelSlot.UNPACK_B, KernelSlot.COPY_DISPATCH, KernelSlot.RAW_COPY_B
+                ),
                 k_pack=key.b_format.k_pack,
                 unpacked_itemsize=key.b.itemsize,
             )
@@ -156,7 +181,16 @@ class KernelVariant:
             microkernels[KernelSlot.MACROKERNEL_N_FUSED] = replace(
                 along_n, fuses_addend=has_addend, fuses_relu=has_relu
             )
+        if self._can_gather_b:
+            for slot, strided_slot in _STRIDED_SLOTS.items():
+                if slot in microkernels:
+                    microkernels[strided_slot] = microkernels[slot].make_strided()
         return microkernels
+
+    @property
+    def _can_gather_b(self) -> bool:
+        has_native_operand = self.is_native(Operand.A) or self.is_native(Operand.B)
+        return has_native_operand and self.arithmetic.k_pack == 1 and self.key.b_format is None
 
     def make_microkernel(self, vector_axis: VectorAxis) -> Microkernel:
         arithmetic = self.arithmetic

@@ -19,13 +19,15 @@ from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.compiler import KernelSpec, jitable
 from jitgemm.jit.intrinsics import load_byte, load_word
 from jitgemm.jit.lock import cached_property
-from jitgemm.jit.structs import Struct, cast_to_struct, copy_struct, get_address, stack_allocate
-from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, call_kernel
+from jitgemm.jit.pointers import cast_to_struct, copy_struct, get_address, stack_allocate
+from jitgemm.jit.structs import Struct
+from jitgemm.kernels.context import Capabilities, KernelContext, KernelSlot, Operand, call_kernel, make_kernel_mask
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_context
 from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.macrokernel import build_macrokernel
 from jitgemm.kernels.variants.dense import KernelVariant
 
+_SUM_BYTES = 4  # int32
 _TABLE_COLUMNS = 512  # the epilogue tabulates the terms of this many columns at a time
 _ONES = {size: np.ones(1 << 15, f"i{size}")[64:] for size in (1, 2)}  # a block of K, with one vector before it
 _UNUSED_SLOTS = (KernelSlot.MIRROR, KernelSlot.ADD_PARTIAL_SUMS, KernelSlot.INTERLEAVE_A, KernelSlot.COPY_C)
@@ -43,7 +45,10 @@ class QuantizedKernel(KernelVariant):
 
     def create_context(self) -> KernelContext:
         context = super().create_context()
-        context.needs_operand_sums, context.is_commutative = True, False
+        slots = KernelSlot.OPERAND_SUMS, KernelSlot.MACROKERNEL_K, KernelSlot.EPILOGUE
+        context.capabilities = Capabilities(
+            can_specialize=True, required_kernel_mask=make_kernel_mask(*slots), operand_sum_bytes=_SUM_BYTES
+        )
         for itemsize, ones in _ONES.items():
             context.ones_addresses[itemsize] = ones.ctypes.data
         return context
@@ -93,8 +98,8 @@ def compute_operand_sums(task_address: int) -> int:
     if not _is_b_zero_point_zero(gemm, task):  # otherwise Σa is multiplied by zero
         copy_struct(params, task.params)
         params.n, params.max_panel_span, params.b.batch_stride, params.b.row_stride = 1, 1, 0, 0
-        params.acc.address = task.scratch_address + scratch.a_sums_offset + 4 * task.row_offset
-        params.acc.batch_stride, params.acc.row_stride = 4 * gemm.tasks.mc, 4
+        params.acc.address = task.scratch_address + scratch.a_sums_offset + _SUM_BYTES * task.row_offset
+        params.acc.batch_stride, params.acc.row_stride = _SUM_BYTES * gemm.tasks.mc, _SUM_BYTES
         params.b.address, slot = packed_ones, gemm.macrokernel_slot
         if params.k >= context.lane_count * context.k_pack:
             params.mr, slot = context.dot_mr, KernelSlot.MACROKERNEL_K
@@ -104,7 +109,10 @@ def compute_operand_sums(task_address: int) -> int:
     if task.row_offset == 0 and not gemm.prepacked_b.width:
         copy_struct(params, task.params)
         params.m, params.a.address, params.a.batch_stride, params.a.col_stride = 1, packed_ones, 0, 0
-        params.acc.address, params.acc.batch_stride = task.scratch_address + scratch.b_sums_offset, 4 * gemm.params.n
+        params.acc.address, params.acc.batch_stride = (
+            task.scratch_address + scratch.b_sums_offset,
+            _SUM_BYTES * gemm.params.n,
+        )
         call_kernel(context, gemm.macrokernel_slot, get_address(params))
     return 0
 
@@ -136,16 +144,19 @@ def build_requantize_epilogue(epilogue: RequantizeEpilogue) -> Callable[[int], i
             task.scratch_address + gemm.scratch.b_sums_offset,
         )
         params.row_count, params.k = block.m, gemm.k_axis.size
-        params.acc.row_stride, params.a_sums.row_stride = block.acc.row_stride, 4
+        params.acc.row_stride, params.a_sums.row_stride = block.acc.row_stride, _SUM_BYTES
         for matrix in range(block.batch_size):
             col = 0
             while col < block.n:
                 params.col_count = min(_TABLE_COLUMNS, block.n - col)
-                params.acc.address = block.acc.address + matrix * block.acc.batch_stride + 4 * col
-                params.a_sums.address = a_sums + 4 * (matrix * gemm.tasks.mc + task.row_offset)
+                params.acc.address = block.acc.address + matrix * block.acc.batch_stride + _SUM_BYTES * col
+                params.a_sums.address = a_sums + _SUM_BYTES * (matrix * gemm.tasks.mc + task.row_offset)
                 _set_parameter_view(params.b_sums, task, matrix, col, Operand.B_SUMS)
                 if not gemm.prepacked_b.width:
-                    params.b_sums.address, params.b_sums.col_stride = b_sums + 4 * (matrix * gemm.params.n + col), 4
+                    params.b_sums.address, params.b_sums.col_stride = (
+                        b_sums + _SUM_BYTES * (matrix * gemm.params.n + col),
+                        _SUM_BYTES,
+                    )
                 _set_parameter_view(params.a_zero_point, task, matrix, col, Operand.A_ZERO)
                 _set_parameter_view(params.b_zero_point, task, matrix, col, Operand.B_ZERO)
                 _set_parameter_view(params.a_scale, task, matrix, col, Operand.A_SCALE)

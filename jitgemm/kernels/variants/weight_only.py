@@ -19,13 +19,15 @@ from jitgemm.codegen.microkernel import MEDIUM_TILE_ROWS, Microkernel
 from jitgemm.jit.builder import make_intrinsic
 from jitgemm.jit.compiler import KernelSpec
 from jitgemm.jit.lock import cached_property
-from jitgemm.jit.structs import cast_to_struct
-from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, PrepackedTraits
+from jitgemm.jit.pointers import cast_to_struct
+from jitgemm.jit.sizes import ceil_div
+from jitgemm.kernels.context import KernelContext, KernelSlot, Operand, PrepackedTraits, make_kernel_mask
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState
 from jitgemm.kernels.key import KernelKey
-from jitgemm.kernels.prepacked import PanelFormat, allocate_panels
+from jitgemm.kernels.prepacked import PanelFormat, allocate_panels, to_little_endian
 from jitgemm.kernels.variants.dense import KernelVariant
 from jitgemm.spec.dtypes import get_accumulator_dtype
+from jitgemm.spec.shapes import Shape, get_matrices_shape
 from jitgemm.targets import CpuTarget
 
 _MAX_BLOCK_K = 128  # divides `Tuning.max_kc`
@@ -81,7 +83,7 @@ class BlockQuantizedFormat(PanelFormat):
         """`arrays` are the codes, and the scales and zero points with one row per `block_k` elements of K."""
         codes, scale, zero_point = arrays
         matrix_count, k, n = codes.shape
-        panel_count, block_count = -(-n // width), -(-k // self.block_k)
+        panel_count, block_count = ceil_div(n, width), ceil_div(k, self.block_k)
         panels = allocate_panels((matrix_count, panel_count, block_count), self._block_dtype)
         for index in range(panel_count):
             columns = np.s_[..., index * width : (index + 1) * width]
@@ -121,6 +123,15 @@ class BlockQuantizedFormat(PanelFormat):
         with np.errstate(all="ignore"):
             return ((codes - zero_point[:, block_indices]) * scale[:, block_indices]).astype(self.dtype, order="C")
 
+    def serialize(self, panels: np.ndarray, shape: Shape) -> tuple[object, ...]:
+        codes, *parameters = self.read_arrays(panels, *get_matrices_shape(shape)[1:])
+        codes = codes.ravel()
+        if self.bits == 4:
+            codes = np.pad(codes, (0, codes.size % 2))
+            codes = codes[::2] | codes[1::2] << 4
+        data = [to_little_endian(x).tobytes() for x in (codes, *parameters)]
+        return 2, self.dtype.name, shape, self.bits, self.block_k, *data
+
     @property
     def _sign_bit(self) -> int:
         """Toggling it subtracts the default zero point, in two's complement."""
@@ -159,8 +170,14 @@ class WeightOnlyKernel(KernelVariant):
     def create_context(self) -> KernelContext:
         context, decoder = super().create_context(), self.decoder
         context.prepacked = PrepackedTraits(
-            is_readable=self._is_readable, is_decoded=True, unpacked_itemsize=decoder.decoded_element.itemsize
+            is_readable=self._is_readable,
+            max_in_place_rows=context.tuning.max_decoded_rows,
+            max_in_place_tile_rows=MEDIUM_TILE_ROWS,  # the scales and the codes need registers too
+            unpacks_to_panels=True,
+            unpack_kernel_mask=make_kernel_mask(KernelSlot.UNPACK_B),
+            unpacked_itemsize=decoder.decoded_element.itemsize,
         )
+        context.capabilities.can_specialize = False
         context.k_alignment = decoder.k_pack
         context.k_granularity = decoder.block_k if isinstance(decoder, BlockDecoder) else 4
         for row_count in range(1, len(context.panel_spans)):  # decoding leaves the multipliers half idle

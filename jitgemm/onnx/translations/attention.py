@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from jitgemm.api.attention import attention_with_cache
-from jitgemm.api.matmul import gemm_with_cache
+from jitgemm.api.attention import attention
+from jitgemm.api.matmul import gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
@@ -63,10 +63,10 @@ def _run_kernel(
     cache: DispatchCache, operands: Sequence[np.ndarray | None], scale: float | None, is_causal: bool, out: np.ndarray
 ) -> None:
     """`operands` are the query, the key, the value and the mask."""
-    attention_with_cache(cache, *operands, scale=scale, is_causal=is_causal, out=out)
+    attention(*operands, scale=scale, is_causal=is_causal, out=out, _cache=cache)
     if not out.size and isinstance(cache, PlannedDispatchCache):  # an empty result loads no kernel, but a plan must
         examples = [None if x is None else np.ones((1, 1, 1, 1), x.dtype) for x in operands]
-        attention_with_cache(cache, *examples, is_causal=is_causal)
+        attention(*examples, is_causal=is_causal, _cache=cache)
 
 
 def _select_outputs(node: Node, outputs: Sequence[np.ndarray | None], first: np.ndarray) -> Result:
@@ -212,7 +212,7 @@ class Attention(Translation):
 
         def multiply_heads(a: np.ndarray, b: np.ndarray, alpha: float) -> np.ndarray:
             a = a.reshape(*group_shape, a.shape[3])
-            product = gemm_with_cache(cache, a, b[:, :, None], None, alpha, 1.0, False, False, None, acc_dtype, None)
+            product = gemm(a, b[:, :, None], None, alpha=alpha, dtype=acc_dtype, _cache=cache)
             return product.reshape(batch_size, head_count, length, b.shape[3])
 
         scores = multiply_heads(query, key.mT, attributes.get("scale", max(head_size, 1) ** -0.5))
@@ -282,7 +282,7 @@ class MicrosoftAttention(Translation):
             sizes = self._get_hidden_sizes(col_count)
             node.check_shape(2, bias, (col_count,))
             check_out(out, (batch_size, length, sizes[2]), dtype)
-            projected = gemm_with_cache(cache, tokens, weights, bias, 1.0, 1.0, False, False, None, None, None)
+            projected = gemm(tokens, weights, bias, _cache=cache)
             query, key, value = [
                 _split_heads(projected[..., end - size : end], head_count)
                 for size, end in zip(sizes, accumulate(sizes), strict=True)

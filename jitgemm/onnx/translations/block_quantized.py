@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jitgemm.api.matmul import gemm_with_cache
+from jitgemm.api.matmul import gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
 from jitgemm.onnx.translations.base import BoundFunction, Epilogue, Operands, Result, Translation
@@ -63,7 +64,7 @@ class BlockQuantizedMatMul(Translation):
             if bias_index is not None and x[bias_index] is not None:
                 node.check_shape(bias_index, bias := x[bias_index], bias_shape)
             b = x[1] if is_prepacked else self.pack_weights(*get_weights(x))
-            return gemm_with_cache(cache, x[0], b, bias, 1.0, 1.0, False, False, activation, None, out)
+            return gemm(x[0], b, bias, activation=activation, out=out, _cache=cache)
 
         return run_matmul
 
@@ -86,8 +87,8 @@ class MatMulBnb4(BlockQuantizedMatMul):
     def pack_weights(self, *weights: Any) -> Packed:
         data, absmax = weights
         weight_count = self.n * self.k
-        self.node.check_size(1, data, -(-weight_count // 2))
-        self.node.check_size(2, absmax, -(-weight_count // self.block_size))
+        self.node.check_size(1, data, ceil_div(weight_count, 2))
+        self.node.check_size(2, absmax, ceil_div(weight_count, self.block_size))
         codes = np.stack([data >> 4, data & 15], axis=-1).ravel()[:weight_count]  # the high nibble is first
         values = _BNB4_CODEBOOKS[self.node.attributes["quant_type"]][codes]
         values *= np.repeat(absmax.astype(np.float32), min(self.block_size, weight_count))[:weight_count]
@@ -119,7 +120,7 @@ class MatMulNBits(BlockQuantizedMatMul):
     def pack_weights(self, *weights: Any) -> Packed:
         data, scales, zero_points, block_indices = weights
         node, n, bit_count = self.node, self.n, self.node.attributes["bits"]
-        block_count = -(-self.k // self.block_size)
+        block_count = ceil_div(self.k, self.block_size)
         if not data.size:
             raise UnsupportedError("an empty B, which stands for an omitted projection, is not supported")
         node.check_shape(1, data, (n, block_count, self.block_size * bit_count // 8))
@@ -128,7 +129,7 @@ class MatMulNBits(BlockQuantizedMatMul):
         if zero_points is None:
             zero_points = np.full(scales.shape, 2 ** (bit_count - 1), np.uint8)
         elif zero_points.dtype == np.uint8:
-            zero_points = self._reshape_parameter(3, zero_points, -(-block_count * bit_count // 8))
+            zero_points = self._reshape_parameter(3, zero_points, ceil_div(block_count * bit_count, 8))
             zero_points = _unpack_bits(zero_points, bit_count)[:, :block_count].T
         else:
             zero_points = self._reshape_parameter(3, zero_points, block_count).T

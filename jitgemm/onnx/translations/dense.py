@@ -7,8 +7,8 @@ from math import prod
 
 import numpy as np
 
-from jitgemm.api.einsum import einsum_with_cache
-from jitgemm.api.matmul import gemm_with_cache, matmul_with_cache
+from jitgemm.api.einsum import einsum
+from jitgemm.api.matmul import batch_matmul, gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
@@ -45,9 +45,19 @@ class MatMul(Translation):
         alpha, bias, activation = self.epilogue
         alpha *= self.node.attributes.get("alpha", 1.0)
         if alpha == 1 and bias is None and activation is None:
-            return lambda x, out: matmul_with_cache(cache, x[0], x[1], out, transpose_a, transpose_b, None)
-        return lambda x, out: gemm_with_cache(
-            cache, x[0], x[1], bias, alpha, 1.0, transpose_a, transpose_b, activation, None, out
+            return lambda x, out: batch_matmul(
+                x[0], x[1], out, transpose_a=transpose_a, transpose_b=transpose_b, _cache=cache
+            )
+        return lambda x, out: gemm(
+            x[0],
+            x[1],
+            bias,
+            alpha=alpha,
+            transpose_a=transpose_a,
+            transpose_b=transpose_b,
+            activation=activation,
+            out=out,
+            _cache=cache,
         )
 
 
@@ -110,7 +120,19 @@ class Gemm(Translation):
                     f"{node.format_input(2)} has shape {c.shape}, but without `broadcast` it must be {shape}"
                 )
             c = bias if c is None else c
-            return gemm_with_cache(cache, a, b, c, alpha, beta, transpose_a, transpose_b, activation, dtype, out)
+            return gemm(
+                a,
+                b,
+                c,
+                alpha=alpha,
+                beta=beta,
+                transpose_a=transpose_a,
+                transpose_b=transpose_b,
+                activation=activation,
+                dtype=dtype,
+                out=out,
+                _cache=cache,
+            )
 
         return run_gemm
 
@@ -156,7 +178,7 @@ class Einsum(Translation):
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         equation = self._equation
-        return lambda x, out: einsum_with_cache(cache, equation, *x, out=out)
+        return lambda x, out: einsum(equation, *x, out=out, _cache=cache)
 
     def infer_cost(self, *shapes: Shape) -> tuple[list[Shape | None], int]:
         subscripts = parse_subscripts(self._equation, tuple(map(len, shapes)))

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from jitgemm.api.indexed import grouped_matmul_with_cache
+from jitgemm.api.indexed import grouped_matmul
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.translations.base import BoundFunction, Operands, Result, Translation, check_out
 from jitgemm.spec.dtypes import get_accumulator_dtype
@@ -44,8 +44,8 @@ class GroupedMatMul(Translation):
             order = np.argsort(groups, kind="stable")
             rows, selections = np.divmod(order, max(selection_count, 1))
             group_sizes = np.bincount(groups, minlength=group_count)
-            products = grouped_matmul_with_cache(
-                cache, tokens[rows], weights, group_sizes, transpose_b=transpose_b, dtype=acc_dtype
+            products = grouped_matmul(
+                tokens[rows], weights, group_sizes, transpose_b=transpose_b, dtype=acc_dtype, _cache=cache
             )
             if bias is not None:
                 products += bias[groups[order]].astype(acc_dtype, copy=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitgemm.api.quantized import matmul_integer_with_cache, qlinear_matmul_with_cache
+from jitgemm.api.quantized import matmul_integer, qlinear_matmul
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
@@ -16,7 +16,7 @@ _ONE = np.ones((), np.float32)
 
 class MatMulInteger(Translation):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        return lambda x, out: matmul_integer_with_cache(cache, x[0], x[1], x[2], x[3], out=out)
+        return lambda x, out: matmul_integer(x[0], x[1], x[2], x[3], out=out, _cache=cache)
 
 
 class QLinearMatMul(Translation):
@@ -24,7 +24,7 @@ class QLinearMatMul(Translation):
     shape_indices = (0, 3)
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        return lambda x, out: qlinear_matmul_with_cache(cache, x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], out=out)
+        return lambda x, out: qlinear_matmul(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], out=out, _cache=cache)
 
 
 class DynamicQuantizeMatMul(Translation):
@@ -37,8 +37,15 @@ class DynamicQuantizeMatMul(Translation):
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
             a, b, b_scale, b_zero_point, bias = x
             bias = fused_bias if bias is None else bias
-            return qlinear_matmul_with_cache(
-                cache, *quantize_dynamically(a), b, b_scale, b_zero_point, bias=bias, activation=activation, out=out
+            return qlinear_matmul(
+                *quantize_dynamically(a),
+                b,
+                b_scale,
+                b_zero_point,
+                bias=bias,
+                activation=activation,
+                out=out,
+                _cache=cache,
             )
 
         return run_matmul
@@ -71,8 +78,7 @@ class MatMulIntegerToFloat(Translation):
             a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias = x
             node.check_size(4, a_zero_point, 1)
             a_scale, b_scale = _split_scales(a_scale, b_scale)
-            result = qlinear_matmul_with_cache(
-                cache,
+            result = qlinear_matmul(
                 a,
                 a_scale,
                 a_zero_point,
@@ -82,6 +88,7 @@ class MatMulIntegerToFloat(Translation):
                 bias=fused_bias if bias is None else bias,
                 activation=activation,
                 out=None if is_half else out,
+                _cache=cache,
             )
             return store_result(np.asarray(result, np.float16), out) if is_half else result
 
@@ -114,8 +121,18 @@ class QGemm(Translation):
             node.check_size(2, a_zero_point, 1)
             a, b, a_scale = a.T if transpose_a else a, b.T if transpose_b else b, np.asarray(alpha * a_scale)
             bias = None if c is None else np.multiply(c, a_scale * b_scale, dtype=np.float32)
-            return qlinear_matmul_with_cache(
-                cache, a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point, bias=bias, out=out
+            return qlinear_matmul(
+                a,
+                a_scale,
+                a_zero_point,
+                b,
+                b_scale,
+                b_zero_point,
+                y_scale,
+                y_zero_point,
+                bias=bias,
+                out=out,
+                _cache=cache,
             )
 
         return run_gemm

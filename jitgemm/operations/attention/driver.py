@@ -9,28 +9,40 @@ from enum import IntEnum
 
 from jitgemm.codegen.params import CopyParams, MatrixView
 from jitgemm.codegen.softmax import STATISTICS_BYTES
-from jitgemm.dispatch.request import ABSENT, ArrayView, CallSite, Request, Status, begin_work, get_size, get_stride
+from jitgemm.dispatch.overlap import begin_result
+from jitgemm.dispatch.request import (
+    ABSENT,
+    CallSite,
+    Request,
+    Status,
+    ViewLayout,
+    broadcast_sizes,
+    get_trailing_size,
+    get_trailing_stride,
+)
 from jitgemm.dispatch.subrequest import MatrixLayout, report_failure, run_subrequest, set_matrix_view
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.intrinsics import call_function, zero_memory
+from jitgemm.jit.intrinsics import call_function, multiply_saturating, zero_memory
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.finite import has_nonfinite
 from jitgemm.kernels.softmax import SoftmaxBlock
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
 from jitgemm.runtime.scratch import ScratchSlot, acquire_scratch, release_scratch
+from jitgemm.targets import CACHE_LINE_BYTES
 
 # Block sizes set the summation order, so they depend on the shapes alone. Measured on a Zen 3.
 _MAX_ROWS, _MAX_CAUSAL_ROWS = 192, 48  # half of a causal block on the diagonal is wasted
 _MAX_KEYS, _MAX_KEYS_FOR_FEW_ROWS = 384, 2048
 _FEW_ROWS = 16
 _MIN_TASK_COUNT = 16
-_ROW_ALIGNMENT_BYTES = 64
+_SIZE, _LENGTH, _HEADS = range(3)  # the axes, counted from the last
 
 
 class AttentionOperand(IntEnum):
-    """All arrays have the same rank, at least 3. An axis of size 1 broadcasts."""
+    """The arrays are (..., heads, length, head_size), and the leading axes broadcast."""
 
     QUERY = 0
     KEY = 1
@@ -72,29 +84,55 @@ class _AttentionPlan(Struct):
 
 
 @jitable
+def _infer_result_shape(request: Request, result: ViewLayout) -> int:
+    """Return the result's rank, or -1 if the shapes are invalid. Query, key and value have two axes or more."""
+    query = request.operands[AttentionOperand.QUERY]
+    key = request.operands[AttentionOperand.KEY]
+    value = request.operands[AttentionOperand.VALUE]
+    mask = request.operands[AttentionOperand.MASK]
+    rank = max(query.ndim, key.ndim, value.ndim)
+    is_valid = get_trailing_size(query, _SIZE) == get_trailing_size(key, _SIZE) and mask.ndim <= rank
+    is_valid &= get_trailing_size(key, _LENGTH) == get_trailing_size(value, _LENGTH)
+    for index in range(rank):
+        size = get_trailing_size(query if index else key, max(index, _LENGTH))  # of the scores
+        if index >= _HEADS:
+            key_size = broadcast_sizes(get_trailing_size(key, index), get_trailing_size(value, index))
+            is_grouped = index == _HEADS and 0 < key_size <= size and size % key_size == 0
+            size = size if is_grouped else broadcast_sizes(size, key_size)
+        is_valid &= size >= 0 and (get_trailing_size(mask, index) == 1 or get_trailing_size(mask, index) == size)
+        result.shape[rank - 1 - index] = size if index else get_trailing_size(value, _SIZE)
+    return rank if is_valid else -1
+
+
+@jitable
 def run_attention(request_address: int) -> int:
-    """The shapes must be valid, and `out` must not be empty."""
-    request, plan = cast_to_struct(Request, request_address), stack_allocate(_AttentionPlan)
-    query, key, out = (
-        request.operands[AttentionOperand.QUERY],
-        request.operands[AttentionOperand.KEY],
-        request.operands[Operand.OUT],
-    )
-    plan.request, plan.kernels = (
-        request_address,
-        cast_to_struct(AttentionKernels, cast_to_struct(CallSite, request.site).parameters),
-    )
-    rank, acc_bytes, is_causal = out.ndim, plan.kernels.acc_bytes, plan.kernels.is_causal
-    plan.key_head_count = max(get_size(key, rank - 3), get_size(request.operands[AttentionOperand.VALUE], rank - 3))
-    plan.heads_per_key = get_size(out, rank - 3) // plan.key_head_count
+    request = cast_to_struct(Request, request_address)
+    result = stack_allocate(ViewLayout)
+    rank = _infer_result_shape(request, result)
+    if rank < 0:
+        return Status.INVALID_SHAPES
+    matrix_count = 1
+    for axis in range(rank - 2):
+        matrix_count = multiply_saturating(matrix_count, result.shape[axis])
+    query_length = result.shape[rank - 2]
+    value_size = result.shape[rank - 1]
+    if matrix_count == 0 or query_length == 0 or value_size == 0:
+        return begin_result(request, result, rank, 0, 1)
+
+    plan = stack_allocate(_AttentionPlan)
+    plan.request = request_address
+    plan.kernels = cast_to_struct(AttentionKernels, cast_to_struct(CallSite, request.site).parameters)
+    acc_bytes = plan.kernels.acc_bytes
+    is_causal = plan.kernels.is_causal
+    key = request.operands[AttentionOperand.KEY]
+    key_length = get_trailing_size(key, _LENGTH)
+    head_size = get_trailing_size(key, _SIZE)
+    value_head_count = get_trailing_size(request.operands[AttentionOperand.VALUE], _HEADS)
+    plan.key_head_count = max(get_trailing_size(key, _HEADS), value_head_count)
+    plan.heads_per_key = (result.shape[rank - 3] if rank > _HEADS else 1) // plan.key_head_count
     plan.group_size = compute_block_size(plan.heads_per_key, _MAX_ROWS, 1)
     plan.groups_per_key = ceil_div(plan.heads_per_key, plan.group_size)
-    group_total = plan.key_head_count * plan.groups_per_key
-    for axis in range(rank - 3):
-        group_total *= get_size(out, axis)
-    query_length, key_length = get_size(out, rank - 2), get_size(key, rank - 2)
-    head_size, value_size = get_size(query, rank - 1), get_size(out, rank - 1)
-
+    group_total = matrix_count // plan.heads_per_key * plan.groups_per_key
     max_rows = max(_MAX_CAUSAL_ROWS, query_length * plan.group_size * group_total // _MIN_TASK_COUNT)
     max_rows = min(max_rows, max(_MAX_CAUSAL_ROWS, query_length // 12) if is_causal else _MAX_ROWS, _MAX_ROWS)
     plan.positions_per_block = compute_block_size(
@@ -109,8 +147,7 @@ def run_attention(request_address: int) -> int:
     task_count = group_total * plan.position_block_count
     cycles = task_count * (row_count + 2) * key_length * (head_size + value_size + 16) * acc_bytes // 64
     thread_count = choose_thread_count(cycles, request.thread_limit)
-    request.status = begin_work(request, cycles, thread_count)
-    if request.status == Status.DONE:
+    if begin_result(request, result, rank, cycles, thread_count) == Status.DONE:
         parallel_for(_run_tasks, get_address(plan), task_count, thread_count, cycles)
     return request.status
 
@@ -118,7 +155,7 @@ def run_attention(request_address: int) -> int:
 @jitable
 def _pad_row(size: int) -> int:
     """An odd number of cache lines, so that consecutive rows map to different cache sets."""
-    return round_up(size, _ROW_ALIGNMENT_BYTES) | _ROW_ALIGNMENT_BYTES
+    return round_up(size, CACHE_LINE_BYTES) | CACHE_LINE_BYTES
 
 
 @jitable
@@ -138,27 +175,23 @@ def _run_tasks(worker_address: int) -> int:
 
 
 @jitable
-def _get_broadcast_stride(view: ArrayView, axis: int) -> int:
-    return get_stride(view, axis) if get_size(view, axis) != 1 else 0
-
-
-@jitable
 def _select_heads(heads: MatrixView, plan: _AttentionPlan, operand: int, group_index: int, first_row: int) -> None:
     """View the heads of one group. `group_index` is flat, over the batch axes and the groups."""
     operands = cast_to_struct(Request, plan.request).operands
-    view, out, rank = operands[operand], operands[Operand.OUT], operands[Operand.OUT].ndim
-    heads.batch_stride, heads.row_stride = _get_broadcast_stride(view, rank - 3), _get_broadcast_stride(view, rank - 2)
-    heads.col_stride = _get_broadcast_stride(view, rank - 1)
+    view = operands[operand]
+    out = operands[Operand.OUT]
+    heads.batch_stride = get_trailing_stride(view, _HEADS)
+    heads.row_stride = get_trailing_stride(view, _LENGTH)
+    heads.col_stride = get_trailing_stride(view, _SIZE)
     index = group_index // plan.groups_per_key
     head = index % plan.key_head_count
     if operand != AttentionOperand.KEY and operand != AttentionOperand.VALUE:
         head = head * plan.heads_per_key + group_index % plan.groups_per_key * plan.group_size
     heads.address = view.data + head * heads.batch_stride + first_row * heads.row_stride
     index //= plan.key_head_count
-    for level in range(rank - 3):
-        axis = rank - 4 - level
-        heads.address += index % get_size(out, axis) * _get_broadcast_stride(view, axis)
-        index //= get_size(out, axis)
+    for axis in range(_HEADS + 1, out.ndim):
+        heads.address += index % get_trailing_size(out, axis) * get_trailing_stride(view, axis)
+        index //= get_trailing_size(out, axis)
 
 
 @jitable
@@ -191,19 +224,22 @@ def _copy_block(
 def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index: int) -> None:
     request, kernels, block = cast_to_struct(Request, plan.request), plan.kernels, stack_allocate(SoftmaxBlock)
     query, key = request.operands[AttentionOperand.QUERY], request.operands[AttentionOperand.KEY]
-    out, rank, row = request.operands[Operand.OUT], key.ndim, block.first_row
+    out = request.operands[Operand.OUT]
+    row = block.first_row
     group_index = task_index // plan.position_block_count
     # Under a causal mask the last positions take longest, so they go first.
     first_position = (plan.position_block_count - 1 - task_index % plan.position_block_count) * plan.positions_per_block
-    position_count = min(plan.positions_per_block, get_size(out, rank - 2) - first_position)
+    position_count = min(plan.positions_per_block, get_trailing_size(out, _LENGTH) - first_position)
     group_size = min(plan.group_size, plan.heads_per_key - group_index % plan.groups_per_key * plan.group_size)
     row_count, head_size, row.value_size = (
         position_count * group_size,
-        get_size(query, rank - 1),
-        get_size(out, rank - 1),
+        get_trailing_size(query, _SIZE),
+        get_trailing_size(out, _SIZE),
     )
     key_stop = (
-        min(get_size(key, rank - 2), first_position + position_count) if kernels.is_causal else get_size(key, rank - 2)
+        min(get_trailing_size(key, _LENGTH), first_position + position_count)
+        if kernels.is_causal
+        else get_trailing_size(key, _LENGTH)
     )
 
     row.output = scratch + row_count * plan.query_row_stride

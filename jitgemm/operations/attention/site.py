@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jitgemm.codegen.element import Element
@@ -26,11 +24,16 @@ class NonfiniteResultError(Exception):
 
 class AttentionSite(Site):
     def __init__(
-        self, dtypes: Sequence[np.dtype | None], policy: SitePolicy, is_causal: bool, checks_result: bool
+        self,
+        query: np.dtype,
+        key: np.dtype,
+        value: np.dtype,
+        mask: np.dtype | None,
+        out: np.dtype,
+        policy: SitePolicy,
+        is_causal: bool,
+        checks_result: bool,
     ) -> None:
-        """`dtypes` are by `AttentionOperand`, up to the mask, which may be None."""
-        query, key, out, value, mask = dtypes
-        assert query is not None and key is not None and out is not None and value is not None  # noqa: PT018
         super().__init__(run_attention, policy, len(AttentionOperand), out)
         target, acc = get_active_target(), get_accumulator_dtype(out)
         self.subsites += [

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from jitgemm.dispatch.overlap import may_overlap_itself
+from jitgemm.dispatch.overlap import begin_result
 from jitgemm.dispatch.request import (
     ABSENT,
     ArrayView,
     Request,
     Status,
     ViewLayout,
-    begin_work,
+    broadcast_sizes,
     get_size,
     get_stride,
     set_view_layout,
@@ -19,7 +19,8 @@ from jitgemm.dispatch.request import (
 from jitgemm.dispatch.subrequest import run_subrequest
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import multiply_saturating
-from jitgemm.jit.structs import Struct, get_address, stack_allocate
+from jitgemm.jit.pointers import stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 
 NOT_DIRECT = -1
@@ -46,21 +47,20 @@ def try_direct_einsum(request: Request, direct: DirectEinsum) -> int:
     child, a, b = stack_allocate(Request), stack_allocate(ViewLayout), stack_allocate(ViewLayout)
     _transpose_view(request, child.operands[Operand.A], a, direct.maps[Operand.A], direct.rank)
     _transpose_view(request, child.operands[Operand.B], b, direct.maps[Operand.B], direct.rank)
-    rank, result, out = direct.rank, stack_allocate(ViewLayout), request.operands[Operand.OUT]
+    rank = direct.rank
+    result = stack_allocate(ViewLayout)
     is_valid, product_count = a.shape[rank - 1] == b.shape[rank - 2], max(1, a.shape[rank - 1])
     for axis in range(rank):
         a_size, b_size = 1 if axis == rank - 1 else a.shape[axis], 1 if axis == rank - 2 else b.shape[axis]
-        size, result_axis = b_size if a_size == 1 else a_size, direct.maps[Operand.OUT].axes[axis]
-        is_valid &= b_size == size or b_size == 1
+        size = broadcast_sizes(a_size, b_size)
+        result_axis = direct.maps[Operand.OUT].axes[axis]
+        is_valid &= size >= 0
         product_count = multiply_saturating(product_count, size)
         if result_axis != ABSENT:
             result.shape[result_axis] = size
-            is_valid &= out.ndim == ABSENT or get_size(out, result_axis) == size
-    if not is_valid or product_count > _MAX_SIZE or (out.ndim != ABSENT and may_overlap_itself(out)):
+    if not is_valid or product_count > _MAX_SIZE:
         return NOT_DIRECT
-    request.result_ndim, request.result_shape = direct.result_ndim, get_address(result.shape)
-    request.status = begin_work(request, product_count // _PRODUCTS_PER_CYCLE, 1)
-    if request.status == Status.DONE:
+    if begin_result(request, result, direct.result_ndim, product_count // _PRODUCTS_PER_CYCLE, 1) == Status.DONE:
         _transpose_view(request, child.operands[Operand.OUT], result, direct.maps[Operand.OUT], rank)
         run_subrequest(request, child, direct.site, request.thread_limit, 0)
     return request.status

@@ -9,14 +9,21 @@ import ctypes
 from enum import IntEnum
 from typing import Annotated
 
-from jitgemm.dispatch.hash_table import RequestKey, are_keys_equal, compute_request_key, store_key
+from jitgemm.dispatch.hash_table import (
+    TableEntry,
+    TableKey,
+    acquire_entry,
+    define_table,
+    has_key,
+    release_entry,
+    store_key,
+)
 from jitgemm.dispatch.request import ArrayView, CallSite, Request, Status, begin_work, call_handler
-from jitgemm.dispatch.specialization.state import reduce_hash
+from jitgemm.dispatch.request_key import compute_request_key
 from jitgemm.dispatch.subrequest import report_failure, run_subrequest
 from jitgemm.jit.compiler import jitable
-from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import atomic_exchange, store_release
-from jitgemm.jit.structs import Struct, cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
+from jitgemm.jit.structs import Struct
 from jitgemm.kernels.context import Operand
 from jitgemm.operations.chain.direct_einsum import NOT_DIRECT, DirectEinsum, try_direct_einsum
 from jitgemm.runtime.parallel import Worker, choose_thread_count, claim_tasks, parallel_for
@@ -69,16 +76,6 @@ class ChainParameters(Struct):
     direct: DirectEinsum
 
 
-class ChainCacheEntry(Struct):
-    is_acquired: bool
-    chain: int  # the handler sets it, and keeps the chain alive until it replaces it
-    key: RequestKey
-
-
-class _ChainCache(Struct):
-    entries: Annotated[list[ChainCacheEntry], _ENTRY_COUNT]
-
-
 class _ChainRun(Struct):
     request: int
     chain: int
@@ -86,29 +83,28 @@ class _ChainRun(Struct):
     threads_per_step: int
 
 
-_, _get_cache = define_global("jitgemm_chain_cache", _ChainCache)
+# A value is the address of a Chain. The handler sets it, and keeps the chain alive until it replaces it.
+_, _get_cache = define_table("jitgemm_chain_cache", TableEntry, _ENTRY_COUNT)
 _STEP_BYTES = ctypes.sizeof(ChainStep)
 
 
 @jitable
 def run_chain(request_address: int) -> int:
-    request, key = cast_to_struct(Request, request_address), stack_allocate(RequestKey)
+    request, key = cast_to_struct(Request, request_address), stack_allocate(TableKey)
     parameters = cast_to_struct(ChainParameters, cast_to_struct(CallSite, request.site).parameters)
     status = try_direct_einsum(request, parameters.direct) if parameters.direct.site else NOT_DIRECT
     if status != NOT_DIRECT:
         return status
     compute_request_key(key, request, parameters.serial_number)
-    slot, entries = reduce_hash(key.hash, _ENTRY_COUNT), _get_cache().entries
-    while atomic_exchange(get_address(entries[slot]), 1):
-        slot = (slot + 1) % _ENTRY_COUNT
-    entry, is_ready = entries[slot], 1
-    if not are_keys_equal(entry.key, key):
+    entry = acquire_entry(_get_cache(), key)
+    is_ready = 1
+    if not has_key(entry, key):
         entry.key.word_count, request.plan = 0, get_address(entry)
         is_ready = call_handler(request, Status.MISSING_CHAIN)
         if is_ready > 0:
-            store_key(entry.key, key)
-    status = _execute_chain(request, entry.chain) if is_ready > 0 else Status.PYTHON_ERROR
-    store_release(get_address(entry), 0)
+            store_key(entry, key)
+    status = _execute_chain(request, entry.value) if is_ready > 0 else Status.PYTHON_ERROR
+    release_entry(entry)
     return status
 
 

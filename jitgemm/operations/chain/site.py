@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from jitgemm.dispatch.gemm.site import get_gemm_site
+from jitgemm.dispatch.hash_table import (
+    TableEntry,
+)
 from jitgemm.dispatch.request import ABSENT, Request, Status
-from jitgemm.dispatch.sites import Site, SitePolicy, get_copy_site, get_layouts
+from jitgemm.dispatch.sites import Shapes, Site, SitePolicy, get_copy_site, get_layouts
 from jitgemm.jit.sizes import ceil_div
 from jitgemm.kernels.context import Operand
 from jitgemm.kernels.key import KernelKey
 from jitgemm.operations.chain.builder import EncodedChain, choose_blocking
 from jitgemm.operations.chain.direct_einsum import MAX_DIRECT_RANK, DirectEinsum
-from jitgemm.operations.chain.driver import ChainCacheEntry, ChainParameters, run_chain
+from jitgemm.operations.chain.driver import ChainParameters, run_chain
 from jitgemm.planner.contraction import BLOCK_INDEX, Contraction, Step, make_tensor
 from jitgemm.planner.contraction_order import Optimize, find_path
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_real_dtype
@@ -30,7 +33,7 @@ from jitgemm.spec.shapes import (
     check_out,
     get_contiguous_strides,
 )
-from jitgemm.spec.subscripts import Subscripts
+from jitgemm.spec.subscripts import Subscripts, bind_label_sizes, classify_labels
 from jitgemm.targets import CpuTarget
 
 CHAIN_ADDEND = 3  # a chain's operands are: two inputs, `out`, `c`, and any further inputs
@@ -50,8 +53,7 @@ class ChainKey(NamedTuple):
     c: np.dtype | None
     optimize: Optimize
     is_matrix_chain: bool
-    # Checks the shapes of the inputs and of `c`, and returns the size of each label.
-    bind_sizes: Callable[[Subscripts, Sequence[Shape], Shape | None], dict[str, int]]
+    infer_shape: Callable[[Shapes], Shape]  # checks the shapes of all operands
 
 
 class ChainSite(Site):
@@ -80,19 +82,15 @@ class ChainSite(Site):
         if request.status != Status.MISSING_CHAIN:
             return super().resolve_status(request)
         chain = _chains_by_entry[request.plan] = build_chain(self.key, self.policy, tuple(get_layouts(request)))
-        ChainCacheEntry.from_address(request.plan).chain = ctypes.addressof(chain.struct)
+        TableEntry.from_address(request.plan).value = ctypes.addressof(chain.struct)
 
     def _map_direct_einsum(self) -> DirectEinsum | None:
         key, (inputs, output) = self.key, self.key.subscripts
         if len(inputs) != 2 or key.c is not None or any(len(set(labels)) < len(labels) for labels in inputs):
             return None
-        order = (1, 0) if output and output[-1] not in inputs[1] else (0, 1)  # the innermost label of `out` should be N
+        batch, m, n, k, is_swapped = classify_labels(*inputs, output)
+        order = (1, 0) if is_swapped else (0, 1)
         a, b = (inputs[index] for index in order)
-        m, n = ([label for label in output if label not in other] for other in (b, a))
-        k, batch = (
-            [label for label in dict.fromkeys(a + b) if label not in output],
-            [x for x in output if x not in m + n],
-        )
         if max(len(m), len(n), len(k)) > 1 or not all(x in a and x in b for x in k) or len(batch) + 2 > MAX_DIRECT_RANK:
             return None
         gemm_key = KernelKey(key.target, key.input_dtypes[order[0]], key.input_dtypes[order[1]], key.result, key.out)
@@ -111,8 +109,8 @@ def build_chain(key: ChainKey, policy: SitePolicy, layouts: tuple[Layout | None,
     """Check the shapes, and plan the steps. `layouts` are by operand."""
     subscripts, out_layout, c_layout = key.subscripts, layouts[Operand.OUT], layouts[CHAIN_ADDEND]
     inputs = {index: x for index, x in enumerate(layouts) if x is not None and index not in (Operand.OUT, CHAIN_ADDEND)}
-    sizes = key.bind_sizes(subscripts, [x.shape for x in inputs.values()], c_layout and c_layout.shape)
-    shape = tuple(sizes[label] for label in subscripts.output)
+    shape = key.infer_shape([layout and layout.shape for layout in layouts])
+    sizes = bind_label_sizes(subscripts, [x.shape for x in inputs.values()])
     if out_layout is None:
         check_allocatable(shape, key.out)
         out_layout = Layout(shape, get_contiguous_strides(shape, key.out.itemsize), key.out.itemsize)
