@@ -10,10 +10,11 @@ import pytest
 import jitgemm
 from tests.support.process import run_in_subprocess
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork and /proc")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork, signals, glibc or /proc")
 LARGE_POOL = {"NUMBA_NUM_THREADS": 4}
 
 
+@linux_only
 def test_users_prange_works_in_forked_child_where_omp_is_the_default(numba_cache_directory):
     def multiply_then_fork():
         import numba
@@ -39,6 +40,7 @@ def test_users_prange_works_in_forked_child_where_omp_is_the_default(numba_cache
     assert run_in_subprocess(multiply_then_fork, NUMBA_CACHE_DIR=numba_cache_directory, **LARGE_POOL) == 400
 
 
+@linux_only
 @pytest.mark.parametrize("layer_environment", ["tbb"], indirect=True)  # the layer that jitgemm itself starts
 @pytest.mark.parametrize("is_call_from_thread", [False, True])
 def test_users_prange_works_in_forked_child_on_tbb(numba_cache_directory, layer_environment, is_call_from_thread):
@@ -70,6 +72,7 @@ def test_users_prange_works_in_forked_child_on_tbb(numba_cache_directory, layer_
     assert run_in_subprocess(multiply_then_fork, is_call_from_thread, **environment) == 45
 
 
+@linux_only
 @pytest.mark.parametrize("layer", ["omp", "workqueue"])
 def test_users_prange_chooses_the_layer_first_and_runs_concurrently(numba_cache_directory, layer):
     def run_concurrently(layer):
@@ -145,6 +148,7 @@ def test_sixteen_threads_give_the_bits_of_one(layer_environment):
     assert executor == ("tbb" if layer == "tbb" else "threads")
 
 
+@linux_only
 def test_fork_and_exit_while_daemon_threads_multiply(layer_environment):
     def fork_and_exit():
         import threading
@@ -201,6 +205,7 @@ def test_idle_process_uses_no_cpu(layer_environment):
     assert run_in_subprocess(multiply_then_idle, **layer_environment) < 0.005
 
 
+@linux_only
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="sets MXCSR in glibc's fenv_t")
 def test_workers_follow_the_callers_flush_to_zero_mode(layer_environment):
     def list_distinct_results():
@@ -240,6 +245,7 @@ def test_torch_flush_denormal_applies_to_every_thread():
         torch.set_flush_denormal(False)
 
 
+@linux_only
 def test_workers_take_no_asynchronous_signal(layer_environment):
     def wait_for_signal():
         import os
@@ -262,6 +268,7 @@ def test_workers_take_no_asynchronous_signal(layer_environment):
     assert run_in_subprocess(wait_for_signal, OPENBLAS_NUM_THREADS=1, **layer_environment)
 
 
+@linux_only
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="has the system call number of x86-64")
 def test_seccomp_filter_that_kills_on_sched_setaffinity():
     def multiply_under_filter():
@@ -290,6 +297,7 @@ def test_seccomp_filter_that_kills_on_sched_setaffinity():
     assert run_in_subprocess(multiply_under_filter, **environment) == 400
 
 
+@linux_only
 def test_no_worker_starts_on_the_only_cpu_of_a_pinned_caller():
     def count_new_threads():
         import os
@@ -312,6 +320,7 @@ def test_no_worker_starts_on_the_only_cpu_of_a_pinned_caller():
     assert run_in_subprocess(count_new_threads, NUMBA_NUM_THREADS=2) == [0, 1]
 
 
+@linux_only
 def test_fork_while_other_threads_are_in_public_functions():
     def fork_repeatedly():
         import pickle

@@ -2,10 +2,20 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
 CAPACITY_BYTES = 1 << 25
+_PAGE_NOACCESS = 1
+
+
+def _protect_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, _PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 class GuardedBuffer:
@@ -14,8 +24,7 @@ class GuardedBuffer:
     def __init__(self):
         self._bytes = np.frombuffer(mmap.mmap(-1, CAPACITY_BYTES + 2 * mmap.PAGESIZE), np.uint8)
         for offset in (0, mmap.PAGESIZE + CAPACITY_BYTES):
-            page_address = ctypes.c_void_p(self._bytes.ctypes.data + offset)
-            assert ctypes.CDLL(None).mprotect(page_address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+            _protect_page(self._bytes.ctypes.data + offset)
 
     def store(self, array, *, at_end):
         """Return a copy with the same strides, whose last byte (if `at_end`) or first byte adjoins a guard page."""
