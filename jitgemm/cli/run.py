@@ -25,13 +25,20 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("expected a script, or -m and a module name")
     if not args.is_module:
         os.stat(args.argv[0])
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    flags = [flag for flag in flags if flag not in _FLAGS_THAT_SKIP_STARTUP]
-    flags += ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
-    command = [sys.executable, *flags, *["-m"] * args.is_module, *args.argv]
+    command = [sys.executable, *_get_interpreter_flags(), *["-m"] * args.is_module, *args.argv]
     search_path = [str(_STARTUP_DIRECTORY), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     if sys.platform == "win32":  # `execve` would return to the shell before the program ends
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the program too
         return subprocess.call(command, env=environment)
     os.execve(sys.executable, command, environment)
+
+
+def _get_interpreter_flags() -> list[str]:
+    """Return this interpreter's flags, except those under which `python` would not import `sitecustomize`."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = [flag for flag in flags if flag not in _FLAGS_THAT_SKIP_STARTUP]
+    flags += ["-s", "-P"] * sys.flags.isolated
+    flags += ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
+    # `subprocess` forwards only some of the -X options.
+    return flags + [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]

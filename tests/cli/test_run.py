@@ -98,6 +98,17 @@ def test_program_behaves_as_under_python(tmp_path, name, target):
     assert outcomes[1] == outcomes[0]
 
 
+@pytest.mark.parametrize("flags", [["-I"], ["-X", "int_max_str_digits=5000", "-X", "dev"]])
+def test_interpreter_flags_reach_the_program(tmp_path, flags):
+    (tmp_path / "program.py").write_text(
+        "import sys; print(sys.flags.safe_path, sys.flags.no_user_site, sorted(sys._xoptions.items()))"
+    )
+    # -I ignores PYTHONPATH, through which the other tests find the package.
+    launcher = f"import sys; sys.path.insert(0, {str(PACKAGE_DIRECTORY.parent)!r}); import jitgemm.__main__"
+    process = run_python(tmp_path, *flags, "-c", launcher, "run", "program.py")
+    assert (process.stdout, process.stderr) == (run_python(tmp_path, *flags, "program.py").stdout, "")
+
+
 def test_missing_module_is_named(tmp_path):
     process = run_command(tmp_path, "-m", "absent")
     assert (process.returncode, process.stderr) == (1, f"{sys.executable}: No module named absent\n")
