@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import signal
 import subprocess
@@ -30,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     if sys.platform == "win32":  # `execve` would return to the shell before the program ends
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the program too
-        return subprocess.call(command, env=environment)
+        # `sys.exit` takes a signed 32-bit status, and that of Ctrl-C or of a crash has its top bit set.
+        return ctypes.c_int32(subprocess.call(command, env=environment)).value
     os.execve(sys.executable, command, environment)
 
 
