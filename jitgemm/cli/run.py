@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     """Replace this process by `python`, which imports `startup/sitecustomize.py` before it runs the program."""
     if not args.argv:
         raise ValueError("expected a script, or -m and a module name")
-    if not args.is_module:
+    if not args.is_module and args.argv[0] != "-":
         os.stat(args.argv[0])
     command = [sys.executable, *_get_interpreter_flags(), *["-m"] * args.is_module, *args.argv]
     search_path = [str(_STARTUP_DIRECTORY), *filter(None, [os.environ.get("PYTHONPATH")])]

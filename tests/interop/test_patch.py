@@ -265,7 +265,7 @@ def test_failed_compilation_falls_back_and_is_not_repeated(rng, monkeypatch, fai
     a, b = make_operands(rng, "matmul", np.float64)
     expected = a @ b
     monkeypatch.setattr(numpy_patch, "_sites", {})
-    monkeypatch.setattr("jitgemm.dispatch.sites.get_kernel_loader", KernelLoader)  # with no kernel loaded
+    monkeypatch.setattr("jitgemm.dispatch.gemm.site.get_kernel_loader", KernelLoader)  # with no kernel loaded
     monkeypatch.setattr(KernelLoader if failing_function == "load_kernels" else numpy_patch, failing_function, fail)
     with jitgemm.patch_numpy():
         assert np.array_equal(a @ b, expected)
@@ -292,7 +292,7 @@ def test_exception_of_signal_handler_during_first_call_propagates(
     previous_handler = signal.signal(signal.SIGTERM, raise_error)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous_handler))
     monkeypatch.setattr(numpy_patch, "_sites", {})
-    monkeypatch.setattr("jitgemm.dispatch.sites.get_kernel_loader", KernelLoader)  # with no kernel loaded
+    monkeypatch.setattr("jitgemm.dispatch.gemm.site.get_kernel_loader", KernelLoader)  # with no kernel loaded
     monkeypatch.setattr(owner, interrupted_function, interrupt)
     a = np.ones((4, BATCH_SIZE, 3, 3))[:, ::2]  # NumPy calls the loop several times
     with jitgemm.patch_numpy():

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 from jitgemm import batch_matmul, einsum, gemm, matmul_integer, pack, plan, qlinear_matmul
-from jitgemm.operands.labels import check_labels, check_matmul_labels
+from jitgemm.operands.labels import check_labels
 
 FRAME = pd.DataFrame([[1.0, 10.0], [100.0, 1000.0]], index=["p", "q"], columns=["x", "y"])
 ALIGNED, PERMUTED = pd.Series([3.0, 2.0], ["x", "y"]), pd.Series([2.0, 3.0], ["y", "x"])
@@ -45,12 +45,12 @@ def test_transposes_select_the_compared_axes(transpose_a, transpose_b):
 
 def test_addend_axes_follow_a_vector_operand():
     row_addend = pd.Series([1.0, 2.0], ["p", "q"])
-    check_matmul_labels(FRAME, np.ones(2), row_addend)
-    check_matmul_labels(np.ones(2), FRAME, ALIGNED)
-    check_matmul_labels(FRAME, pack(np.ones((2, 2))), PERMUTED)
+    gemm(FRAME, np.ones(2), row_addend)
+    gemm(np.ones(2), FRAME, ALIGNED)
+    gemm(FRAME, pack(np.ones((2, 2))), PERMUTED)
     for operands in [(FRAME, [1, 1], row_addend[::-1]), (np.ones(2), FRAME, PERMUTED)]:
         with pytest.raises(ValueError, match="of c"):
-            check_matmul_labels(*operands)
+            gemm(*operands)
 
 
 def test_axes_of_different_lengths_broadcast_or_raise_the_shape_error():

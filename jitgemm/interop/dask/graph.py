@@ -10,7 +10,6 @@ from functools import partial
 from string import ascii_letters
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 
@@ -48,7 +47,7 @@ def build_graph(operation: Operation, operands: Operands) -> da.Array:
         if x is not None and operand_labels is not None:
             constants[index] = None
             if product_sum is None or index in (*product_sum.factors, product_sum.addend):
-                terms[index] = _Term(_as_dask_array(x), operand_labels[len(operand_labels) - len(x.shape) :])
+                terms[index] = _make_term(_as_dask_array(x), operand_labels)
 
     is_packed = isinstance(operands[Operand.B], Packed)
     if product_sum is None or is_packed:  # with a packed B, a row's bits are then independent of the chunks
@@ -61,11 +60,21 @@ def build_graph(operation: Operation, operands: Operands) -> da.Array:
     return _map_chunks(task, list(terms.values()), output, [], dtype)
 
 
+def _make_term(array: da.Array, labels: Labels) -> _Term:
+    """Axes that repeat a label get the same chunks, which Dask ensures only between different operands."""
+    labels = labels[len(labels) - array.ndim :]
+    chunks = tuple(array.chunks[labels.index(label)] for label in labels)
+    return _Term(array if chunks == array.chunks else array.rechunk(chunks), labels)
+
+
 def _as_dask_array(x: Any) -> da.Array:
     """One packed matrix is a single node of the graph, which all tasks share. A stack is packed again by each task."""
     if isinstance(x, Packed) and len(x.shape) <= 2:
         name = f"packed-{hashlib.sha256(pickle.dumps(x)).hexdigest()}"
-        return da.from_delayed(dask.delayed(x, name=name, traverse=False), x.shape, meta=np.empty(0, x.dtype))
+        container = np.full((1,) * len(x.shape), None)
+        container.flat[0] = x
+        meta = np.empty((0,) * len(x.shape), x.dtype)
+        return da.from_array(container, chunks=-1, name=name).map_blocks(np.ndarray.item, chunks=x.shape, meta=meta)
     return x if isinstance(x, da.Array) else da.from_array(x.unpack() if isinstance(x, Packed) else x, chunks=-1)
 
 
