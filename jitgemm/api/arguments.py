@@ -48,9 +48,11 @@ def check_out_array(out: np.ndarray | None, shape: Shape, dtype: np.dtype) -> No
 def store_result(result: object, out: object) -> Any:
     """Copy `result` to `out` if there is one. Otherwise return it, as a scalar if it has no axes."""
     if not isinstance(result, np.ndarray | np.generic):  # the only element of an object array
-        element, result = result, np.empty((), object)
+        element = result
+        result = np.empty((), object)
         result[()] = element
-    array, target = np.asarray(result, order="C"), as_out_array(out)
+    array = np.asarray(result, order="C")
+    target = as_out_array(out)
     if target is None:
         return array if array.ndim else array[()]
     check_out_array(target, array.shape, array.dtype)

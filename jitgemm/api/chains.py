@@ -96,7 +96,8 @@ class Chain(Operation):
         return shape
 
     def create_site(self, operands: Operands, dtype: np.dtype, policy: SitePolicy) -> Site:
-        out, c = operands[Operand.OUT], operands[CHAIN_ADDEND]
+        out = operands[Operand.OUT]
+        c = operands[CHAIN_ADDEND]
         key = ChainKey(
             get_active_target(),
             self.parse_subscripts(operands),

@@ -132,7 +132,8 @@ def _multiply_sorted(
     a = a.mT if operation.transpose_a else a
     matrix_count, m, k = a.shape
     order = np.argsort(indices, kind="stable")
-    rows, group_sizes = a[order].reshape(matrix_count * m, k), np.bincount(indices, minlength=b.shape[0]) * m
+    rows = a[order].reshape(matrix_count * m, k)
+    group_sizes = np.bincount(indices, minlength=b.shape[0]) * m
     products = grouped_matmul(
         rows, b, group_sizes, transpose_b=operation.transpose_b, dtype=operation.dtype, _cache=cache
     )

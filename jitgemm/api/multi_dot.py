@@ -120,7 +120,9 @@ class MultiDot(Chain):
 @lru_cache(256)
 def _make_subscripts(ranks: tuple[int, ...]) -> Subscripts:
     """Operand i has the labels "axis i" and "axis i + 1"."""
-    names, last, inputs = name_operands(len(ranks)), len(ranks) - 1, []
+    names = name_operands(len(ranks))
+    last = len(ranks) - 1
+    inputs = []
     for index, rank in enumerate(ranks):
         if rank == 0:
             raise ValueError(f"{names[index]} has shape (), but a matrix product needs at least one axis")

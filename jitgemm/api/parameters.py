@@ -65,7 +65,8 @@ def as_zero_point(name: str, value: Any, dtype: np.dtype, allowed: tuple[np.dtyp
 
 
 def _convert_integers(name: str, integers: Any, dtype: np.dtype) -> np.ndarray:
-    values, limits = np.array(integers, object), np.iinfo(dtype)
+    values = np.array(integers, object)
+    limits = np.iinfo(dtype)
     for value in values.flat:
         if not isinstance(value, int | np.integer):
             raise TypeError(f"{name} must hold integers, but holds {value!r:.100}")
@@ -83,7 +84,9 @@ def check_parameter_shape(name: str, shape: Shape, gemm_shape: GemmShape) -> Non
         return
     if name[0] == "y":
         raise ValueError(f"{name} has shape {shape}, but must be one number")
-    m, n, is_per_row = gemm_shape.m, gemm_shape.n, name[0] == "a"
+    m = gemm_shape.m
+    n = gemm_shape.n
+    is_per_row = name[0] == "a"
     matrix_shape = shape if len(shape) > 1 else (*shape, 1) if is_per_row else (1, *shape)
     if not can_broadcast_to(matrix_shape, (*gemm_shape.batch_shape, *((m, 1) if is_per_row else (1, n)))):
         expected = f"row: ({m},) or (..., {m}, 1)" if is_per_row else f"column: ({n},) or (..., 1, {n})"

@@ -79,7 +79,8 @@ class _FixedDispatchCache(PlannedDispatchCache):
         assert isinstance(site, GemmSite)
         super().register_site(site)
         site.struct.is_shape_fixed = True
-        site.struct.second_last_b_size, site.struct.last_b_size = self._shapes[1][-2:][0], self._shapes[1][-1]
+        site.struct.second_last_b_size = self._shapes[1][-2:][0]
+        site.struct.last_b_size = self._shapes[1][-1]
         site.shape_checks.append(self._check_shapes)
         site.on_plan = self._record_plan
 
@@ -105,7 +106,8 @@ class Plan:
     def __init__(
         self, a: np.ndarray, b: np.ndarray | Packed, c: Any, out: np.ndarray | None, options: _Options
     ) -> None:
-        self._cache, self._options = _FixedDispatchCache(a.shape, b.shape), options
+        self._cache = _FixedDispatchCache(a.shape, b.shape)
+        self._options = options
         self._is_plain = (
             c is None and options.activation is None and type(options.alpha) is not complex and options.alpha == 1
         )
@@ -166,7 +168,8 @@ class Plan:
 def _restore_plan(version: int, *fields: Any) -> Plan:
     if version != _PICKLE_FORMAT:
         raise ValueError(f"this Plan was stored in format {version}, which needs a newer jitgemm")
-    (a, b, c, out), options = map(restore_operand, fields[0]), fields[1]
+    (a, b, c, out) = map(restore_operand, fields[0])
+    options = fields[1]
     return plan(a, b, c, out=out, **options)
 
 
@@ -197,7 +200,10 @@ def plan(
         np.empty(*get_array_spec(name, x, dtype)) if isinstance(x, tuple) else x
         for name, x in zip("abc", (a, b, c), strict=True)
     )
-    lhs, rhs, alpha, beta = as_array("a", left), as_rhs(right), as_number("alpha", alpha), as_number("beta", beta)
+    lhs = as_array("a", left)
+    rhs = as_rhs(right)
+    alpha = as_number("alpha", alpha)
+    beta = as_number("beta", beta)
     c_array, dtype = convert_addend(lhs.dtype, rhs.dtype, addend, dtype, encode_scalars(alpha, beta)[1])
     flags = bool(transpose_a), bool(transpose_b), bool(conjugate_a), bool(conjugate_b)
     options = _Options(alpha, beta, *flags, get_canonical_activation(activation), as_canonical_dtype(dtype))

@@ -40,7 +40,8 @@ def encode_scalars(alpha: Any, beta: Any) -> tuple[np.ndarray, int]:
     if not all(isinstance(value, numbers.Complex | np.generic) for value in (alpha, beta)):
         raise TypeError("only numbers may be cached: a tensor can change in place")
     alpha, beta = as_number("alpha", alpha), as_number("beta", beta)
-    rows, flags = [], 0
+    rows = []
+    flags = 0
     for value, fraction_flag in ((alpha, ScalarFlag.FRACTIONAL_ALPHA), (beta, ScalarFlag.FRACTIONAL_BETA)):
         is_integral = value.real % 1 == 0
         flags |= ScalarFlag.COMPLEX * (not isinstance(value, numbers.Real)) | fraction_flag * (not is_integral)

@@ -54,7 +54,9 @@ def tensordot(a: Any, b: Any, axes: _Axes = 2) -> Any:
     y: Any = rhs if isinstance(rhs, Packed) else rhs.transpose(b_axes)
     if isinstance(rhs, Packed) and (summed_count != 1 or b_axes not in ((0,), (0, 1))):
         raise TypeError(f"b is a Packed of shape {rhs.shape}, which tensordot can only sum over K, with no batch axes")
-    m_shape, k_shape, n_shape = x.shape[:free_count], x.shape[free_count:], y.shape[summed_count:]
+    m_shape = x.shape[:free_count]
+    k_shape = x.shape[free_count:]
+    n_shape = y.shape[summed_count:]
     if k_shape != y.shape[:summed_count]:
         raise ValueError(_format_size_error(lhs.shape, rhs.shape, order))
     if not are_ndarrays:

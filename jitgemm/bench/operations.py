@@ -100,12 +100,15 @@ class MatMul(Workload):
         return ()
 
     def compute_expected(self, a: np.ndarray, b: np.ndarray, *parameters: Parameter) -> ExpectedResult:
-        dtype, a, b = np.result_type(a, b), _widen(a), _widen(b)
+        dtype = np.result_type(a, b)
+        a = _widen(a)
+        b = _widen(b)
         exact = np.asarray(self._compute_exact(a, b, *parameters))
         if dtype.kind in "biu":
             return ExpectedResult(exact.astype(np.int64).astype(dtype), dtype)
         # One rounding of the result, after a sum in any order and in at least single precision.
-        epsilon, flops_per_element = float(ml_dtypes.finfo(dtype).eps), self.flops / max(exact.size, 1)
+        epsilon = float(ml_dtypes.finfo(dtype).eps)
+        flops_per_element = self.flops / max(exact.size, 1)
         largest_term = np.abs(a).max(initial=1) * np.abs(b).max(initial=1)
         return ExpectedResult(
             exact, dtype, epsilon * np.abs(exact) + flops_per_element * largest_term * min(epsilon, 2**-23)

@@ -25,7 +25,8 @@ def wait_until_idle() -> None:
 
 
 def _collect_samples(call: Callable[[], object], seconds: float) -> list[float]:
-    timer, deadline = Timer(call), time.perf_counter() + seconds
+    timer = Timer(call)
+    deadline = time.perf_counter() + seconds
     samples = [timer.timeit(1)]
     while time.perf_counter() < deadline:
         call_count = 1 + int(min(seconds, WINDOW_SECONDS) / _SAMPLES_PER_WINDOW / max(samples[-1], 1e-7))

@@ -72,8 +72,10 @@ class RandomShapes(VaryingShapes):
         return f"{self.call_count} shapes up to {self.max_size}x{self.max_size}{batches} {self.dtype}"
 
     def make_pairs(self) -> OperandPairs:
-        rng, storage = np.random.default_rng(0), Operand(((self.max_batch_size or 1) * self.max_size**2,), self.dtype)
-        (a, b), pairs = make_arrays(storage, storage), []
+        rng = np.random.default_rng(0)
+        storage = Operand(((self.max_batch_size or 1) * self.max_size**2,), self.dtype)
+        (a, b) = make_arrays(storage, storage)
+        pairs = []
         for m, k, n in rng.integers(2, self.max_size + 1, (self.call_count, 3)):
             batch = [rng.integers(self.max_batch_size) + 1] if self.max_batch_size else []
             size = math.prod(batch) * k

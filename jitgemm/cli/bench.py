@@ -43,15 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    workloads, baselines = (
-        _select_workloads(args.work, args.dtype),
-        list(dict.fromkeys(args.peer or get_installed_baselines())),
-    )
+    workloads = _select_workloads(args.work, args.dtype)
+    baselines = list(dict.fromkeys(args.peer or get_installed_baselines()))
     if missing := sorted(set(baselines) - set(get_installed_baselines())):
         raise ValueError(f"--peer names a library that is not installed: {', '.join(missing)}")
     if not 0 < args.seconds < math.inf:
         raise ValueError(f"--seconds must be a positive number, not {args.seconds}")
-    system_info, progress = get_system_info(baselines), Console(stderr=True, markup=False, highlight=False)
+    system_info = get_system_info(baselines)
+    progress = Console(stderr=True, markup=False, highlight=False)
     results: list[tuple[str, BenchmarkResult]] = []
     # A progress bar that refreshed itself would take the GIL from the calls being timed.
     for family, workload in track(

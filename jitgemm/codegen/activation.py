@@ -42,7 +42,8 @@ _GELU_CONSTANTS = {  # by lane size in bytes
 }
 # fmt: on
 # Cody-Waite split of ln 2: the high part has few significant bits, so its integer multiples are exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.121944400546905827679e-4
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.121944400546905827679e-4
 
 
 def emit_activation(e: Emitter, target: CpuTarget, activation: str | None, x: Value) -> Value:

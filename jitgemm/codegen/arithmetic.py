@@ -108,7 +108,8 @@ class Arithmetic:
         return e.fadd(first, multiply_by_i(e, second))
 
     def _emit_dot_product(self, e: Emitter, acc: Value, a: Value, b: Value) -> Value:
-        target, vector_bits = self.target, 32 * acc.type.count
+        target = self.target
+        vector_bits = 32 * acc.type.count
         if self.uses_pmaddubsw and not target.is_emulated:
             pairs = _emit_pmadd(e, "avx2.pmadd.ub.sw" if vector_bits == 256 else "avx512.pmaddubs.w.512", a, b)
             return Arithmetic(target, INT16, INT16, INT32, 2)._emit_dot_product(e, acc, pairs, splat_constant(pairs, 1))

@@ -59,7 +59,8 @@ class CopyEmitter:
 
     def _gather_chunks(self, e: Emitter, source: Value, stride: Value, chunk_count: int, chunk_length: int) -> Value:
         """Concatenate `chunk_count` chunks of `chunk_length` contiguous source elements, `stride` bytes apart."""
-        element, chunk = self.source_element, Element("i", self.source_element.itemsize * chunk_length)
+        element = self.source_element
+        chunk = Element("i", self.source_element.itemsize * chunk_length)
         if chunk.itemsize <= 8 and chunk_length > 1:  # LLVM can insert an integer from memory, but not a short vector
             chunks = [chunk.load(e, e.offset_address(source, i, stride), 1) for i in range(chunk_count)]
             return e.bitcast_lanes(e.concat_vectors(chunks), element.lane_type)
@@ -174,13 +175,15 @@ class CopyEmitter:
         ]
         vectors = _transpose_subtiles(e, element, columns)
         for i in range(row_count):
-            start, address = i - i % SUBTILE_SIZE, e.offset_address(target, i, row_stride)
+            start = i - i % SUBTILE_SIZE
+            address = e.offset_address(target, i, row_stride)
             e.store_vector(address, element.shuffle(e, range(start, start + SUBTILE_SIZE), vectors[i % SUBTILE_SIZE]))
 
     def _transpose_columns(
         self, e: Emitter, source: Value, col_stride: Value, target: Value, row_stride: Value, col_count: int
     ) -> None:
-        subtile_stride, subtile_count = e.mul(col_stride, WORD(SUBTILE_SIZE)), col_count // SUBTILE_SIZE
+        subtile_stride = e.mul(col_stride, WORD(SUBTILE_SIZE))
+        subtile_count = col_count // SUBTILE_SIZE
         vectors = [
             self._gather_chunks(e, e.offset_address(source, j, col_stride), subtile_stride, subtile_count, SUBTILE_SIZE)
             for j in range(SUBTILE_SIZE)

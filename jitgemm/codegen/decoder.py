@@ -49,7 +49,8 @@ class WeightDecoder:
 
         `k_stride` is the panel's size in bytes per element of K. Loads may overhang a panel by one vector.
         """
-        word, bits = Element("u", self.element.itemsize * self.k_pack), 8 * self.element.itemsize
+        word = Element("u", self.element.itemsize * self.k_pack)
+        bits = 8 * self.element.itemsize
 
         def run_group(group: Value, state: list[Value]) -> list[Value]:
             k_index = e.mul(group, WORD(self.k_pack))
@@ -120,7 +121,8 @@ class BlockDecoder(WeightDecoder):
         state: list[Value],
         body: GroupBody,
     ) -> list[Value]:
-        real, bits = self.decoded_element, 32 // self.k_pack
+        real = self.decoded_element
+        bits = 32 // self.k_pack
         header_row_bytes = self.panel_width * real.itemsize
 
         def run_block(block: Value, state: list[Value]) -> list[Value]:

@@ -44,10 +44,8 @@ class Emitter(ScalarEmitter):
         """Load a vector. Lanes that `mask` disables are zero, and their memory is not accessed."""
         if mask is None:
             return self.load_unaligned(address, vector_type)
-        name, pointer = (
-            f"llvm.masked.load.{_mangle_type(vector_type)}.p0",
-            self.inttoptr(address, vector_type.as_pointer()),
-        )
+        name = f"llvm.masked.load.{_mangle_type(vector_type)}.p0"
+        pointer = self.inttoptr(address, vector_type.as_pointer())
         return self.call_external(name, vector_type, pointer, I32(1), mask, vector_type(None))
 
     def store_vector(self, address: Value, value: Value, mask: Value | None = None) -> None:
@@ -55,10 +53,8 @@ class Emitter(ScalarEmitter):
         if mask is None:
             self.store_unaligned(address, value)
         else:
-            name, pointer = (
-                f"llvm.masked.store.{_mangle_type(value.type)}.p0",
-                self.inttoptr(address, value.type.as_pointer()),
-            )
+            name = f"llvm.masked.store.{_mangle_type(value.type)}.p0"
+            pointer = self.inttoptr(address, value.type.as_pointer())
             self.call_external(name, ir.VoidType(), value, pointer, I32(1), mask)
 
     def store_partial(
@@ -70,7 +66,8 @@ class Emitter(ScalarEmitter):
         slower than that or do not exist.
         """
         vector_type = stores[0][1].type
-        lane_count, lane_bytes = vector_type.count, get_lane_bytes(vector_type.element)
+        lane_count = vector_type.count
+        lane_bytes = get_lane_bytes(vector_type.element)
 
         def store_chunks(chunk_length: int) -> None:
             if isinstance(active_lane_count, int):
@@ -112,7 +109,8 @@ class Emitter(ScalarEmitter):
         if len(vectors) == 1:
             return vectors[0]
         middle = len(vectors) // 2
-        first, second = self.concat_vectors(vectors[:middle]), self.concat_vectors(vectors[middle:])
+        first = self.concat_vectors(vectors[:middle])
+        second = self.concat_vectors(vectors[middle:])
         return self.shuffle(range(2 * first.type.count), first, second)
 
     def bitcast_lanes(self, value: Value, lane_type: ir.Type) -> Value:

@@ -33,7 +33,8 @@ class ScaleEpilogue:
         C has the type and layout of the accumulators; `c_address` is 0 if there is no C. `scalars_address` points to
         alpha and beta, as two items of SCALAR_DTYPE.
         """
-        arithmetic, vector_bytes = self.arithmetic, self.arithmetic.target.vector_bytes
+        arithmetic = self.arithmetic
+        vector_bytes = self.arithmetic.target.vector_bytes
         alpha, beta = (
             self._load_scalar(e, e.offset_address(scalars_address, i, SCALAR_DTYPE.itemsize)) for i in (0, 1)
         )
@@ -58,9 +59,11 @@ class ScaleEpilogue:
         """Return one splat vector per component of the scalar."""
         acc_element, target = self.arithmetic.acc_element, self.arithmetic.target
         if acc_element.is_integer:
-            stored, offsets = INT64, [_INTEGER_OFFSET]
+            stored = INT64
+            offsets = [_INTEGER_OFFSET]
         else:
-            stored, offsets = FLOAT64, [_REAL_OFFSET, _IMAG_OFFSET][: acc_element.component_count]
+            stored = FLOAT64
+            offsets = [_REAL_OFFSET, _IMAG_OFFSET][: acc_element.component_count]
         components = [
             convert_vector(e, target, stored.load(e, e.offset_address(address, offset), 1), stored, acc_element.real)
             for offset in offsets

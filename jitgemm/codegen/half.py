@@ -12,7 +12,8 @@ from jitgemm.codegen.emitter import Emitter, splat_constant
 from jitgemm.jit.builder import I32, Value
 from jitgemm.targets import CpuTarget
 
-I16, F32 = ir.IntType(16), ir.FloatType()
+I16 = ir.IntType(16)
+F32 = ir.FloatType()
 
 
 class BFloatType(ir.Type):
@@ -71,7 +72,8 @@ def narrow_to_float16(e: Emitter, target: CpuTarget, value: Value) -> Value:
     result_type = _make_vector_type(value, I16)
     if target.has_float16_conversion and not target.is_emulated:
         return e.bitcast(e.fptrunc(value, _make_vector_type(value, ir.HalfType())), result_type)
-    magnitude, bits = e.call_vector_intrinsic("fabs", value), e.bitcast_lanes(value, I32)
+    magnitude = e.call_vector_intrinsic("fabs", value)
+    bits = e.bitcast_lanes(value, I32)
     normal = _shift_right_rounded(e, e.sub(e.bitcast_lanes(magnitude, I32), splat_constant(bits, 112 << 23)), 13)
     # The ULP of 0.5 in float32 is the smallest float16 subnormal, so the addition performs the rounding.
     rounded = e.bitcast_lanes(e.fadd(magnitude, splat_constant(value, 0.5)), I32)
@@ -87,7 +89,8 @@ def narrow_to_float16(e: Emitter, target: CpuTarget, value: Value) -> Value:
 def round_to_odd(e: Emitter, value: Value) -> Value:
     """Narrow float64 to float32 by round-to-odd, so that narrowing further to 16 bits has no double-rounding error."""
     single = e.fptrunc(value, _make_vector_type(value, F32))
-    round_trip, bits = e.fpext(single, value.type), e.bitcast_lanes(single, I32)
+    round_trip = e.fpext(single, value.type)
+    bits = e.bitcast_lanes(single, I32)
     is_rounded_away = e.fcmp_ordered(">", *(e.call_vector_intrinsic("fabs", x) for x in (round_trip, value)))
     is_inexact = e.fcmp_ordered("!=", round_trip, value)
     truncated = e.sub(bits, e.zext(is_rounded_away, bits.type))

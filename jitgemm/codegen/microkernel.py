@@ -44,7 +44,8 @@ class VectorAxis(IntEnum):
 
 def get_tile_limits(arithmetic: Arithmetic, vector_axis: VectorAxis, vector_count: int = 0) -> TileShape:
     """Return the largest tile that fits in the registers. Along N, a nonzero `vector_count` fixes its width."""
-    register_count, term_count = arithmetic.target.register_count, arithmetic.accumulators_per_output
+    register_count = arithmetic.target.register_count
+    term_count = arithmetic.accumulators_per_output
     if vector_axis == VectorAxis.N:
         max_output_vectors = register_count // 2 if arithmetic.uses_pmaddubsw else register_count * 3 // 4 // term_count
         vector_count = vector_count or register_count // 8
@@ -209,7 +210,10 @@ class Microkernel:
         e.emit_loop(loop.tile_count, [], emit_tile)
 
     def _compute_tile_along_n(self, e: Emitter, tile: _TileOperands) -> _TileResult:
-        arithmetic, lane_count, k_pack, params = self.arithmetic, self.lane_count, self.arithmetic.k_pack, tile.params
+        arithmetic = self.arithmetic
+        lane_count = self.lane_count
+        k_pack = self.arithmetic.k_pack
+        params = tile.params
         vectors_per_panel = get_tile_limits(arithmetic, VectorAxis.N)[1]
         is_single_panel = tile.width <= vectors_per_panel
         start_cols: list[WordLike] = [j * lane_count for j in range(tile.width)]
@@ -258,7 +262,8 @@ class Microkernel:
         self, e: Emitter, tile: _TileOperands, decoder: WeightDecoder, panels: list[Value], cols: list[WordLike]
     ) -> list[Value]:
         """The K loop for a B that is decoded in registers. The rows of A are contiguous, and padded with zeros."""
-        itemsize, get_a_address = self.arithmetic.a_element.itemsize, self._make_a_addressing(e, tile, WORD(1))
+        itemsize = self.arithmetic.a_element.itemsize
+        get_a_address = self._make_a_addressing(e, tile, WORD(1))
 
         def accumulate_group(k: Value, decode: DecodeGroup, accumulators: list[Value]) -> list[Value]:
             a_offset = e.mul(k, WORD(itemsize))
@@ -272,7 +277,8 @@ class Microkernel:
                 accumulators = self._emit_k_step(e, tile, k, accumulators, partial(load_a, step), load_b)
             return accumulators
 
-        columns, zeros = list(zip(panels, cols, strict=True)), self._make_zero_accumulators(tile)
+        columns = list(zip(panels, cols, strict=True))
+        zeros = self._make_zero_accumulators(tile)
         return decoder.emit_k_loop(
             e, columns, self.lane_count, tile.params.k, tile.params.b.row_stride, zeros, accumulate_group
         )
@@ -313,7 +319,9 @@ class Microkernel:
         return _TileResult(vectors, [WORD(0)], tile.col_count if width > 1 else None)
 
     def _compute_tile_along_batch(self, e: Emitter, tile: _TileOperands) -> _TileResult:
-        arithmetic, params, mask = self.arithmetic, tile.params, self._make_load_mask(e, tile.matrix_count)
+        arithmetic = self.arithmetic
+        params = tile.params
+        mask = self._make_load_mask(e, tile.matrix_count)
         get_a_address = self._make_a_addressing(e, tile, params.a.col_stride)
         col_indices = self._get_col_indices(e, tile)
         b_addresses = [e.offset_address(tile.b_address, j, params.b.col_stride) for j in col_indices]
@@ -395,14 +403,17 @@ class Microkernel:
 
         The operand with fewer vectors stays in registers, while those of the other are loaded one at a time.
         """
-        row_count, term_count = len(tile.row_indices), self.arithmetic.accumulators_per_output
+        row_count = len(tile.row_indices)
+        term_count = self.arithmetic.accumulators_per_output
         accumulators = list(accumulators)
-        get_a, get_b = cache(lambda i, term: load_a(i, k, term)), cache(lambda j: load_b(j, k))
+        get_a = cache(lambda i, term: load_a(i, k, term))
+        get_b = cache(lambda j: load_b(j, k))
         schedule = [(i, term, j) for i in range(row_count) for term in range(term_count) for j in range(tile.width)]
         if tile.width > row_count * term_count:
             schedule.sort(key=lambda indices: indices[2])
         for i, term, j in schedule:
-            index, b = (i * tile.width + j) * term_count + term, get_b(j)
+            index = (i * tile.width + j) * term_count + term
+            b = get_b(j)
             accumulators[index] = self.arithmetic.multiply_add(e, accumulators[index], get_a(i, term), b, term)
         return accumulators
 
@@ -416,7 +427,8 @@ class Microkernel:
 
         The reduction tree does not depend on `len(vectors)`, so neither does the rounding.
         """
-        acc_element, segment_length = self.arithmetic.acc_element, self.lane_count
+        acc_element = self.arithmetic.acc_element
+        segment_length = self.lane_count
         vectors = vectors + vectors[-1:] * ((1 << (len(vectors) - 1).bit_length()) - len(vectors))  # to a power of two
         while segment_length > 1:
             segment_length //= 2
@@ -429,8 +441,10 @@ class Microkernel:
         return e.concat_vectors(vectors)
 
     def _store_tile(self, e: Emitter, tile: _TileOperands, result: _TileResult) -> None:
-        acc_element, active_count = self.arithmetic.acc_element, result.active_count
-        from_end, component_count = self.vector_axis == VectorAxis.N, acc_element.component_count
+        acc_element = self.arithmetic.acc_element
+        active_count = result.active_count
+        from_end = self.vector_axis == VectorAxis.N
+        component_count = acc_element.component_count
         addresses = self._get_acc_addresses(e, tile, result.offsets)
         element_count = result.vectors[0].type.count // component_count
         mask = None if active_count is None else acc_element.make_mask(e, active_count, element_count, from_end)

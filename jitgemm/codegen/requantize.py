@@ -50,7 +50,8 @@ class RequantizeEpilogue:
 
         `table_address` is scratch memory for COLUMN_TERM_COUNT vectors per `lane_count` columns, rounded up.
         """
-        params, lane_count = params.copy_to_stack(), self.lane_count
+        params = params.copy_to_stack()
+        lane_count = self.lane_count
         full_vector_count = e.udiv(params.col_count, WORD(lane_count))
         tail_length = e.urem(params.col_count, WORD(lane_count))
         # If no parameter varies by row, the table also includes A's zero point and scale.
@@ -85,7 +86,8 @@ class RequantizeEpilogue:
                 if has_row_params:
                     terms = self._apply_row_params(e, params, row, terms)
                     if self.has_bias:
-                        col, bias_count = e.mul(index, WORD(lane_count)), active_count or WORD(lane_count)
+                        col = e.mul(index, WORD(lane_count))
+                        bias_count = active_count or WORD(lane_count)
                         terms[_BIAS] = self._load_columns(e, params.bias, FLOAT32, col, bias_count, row)
                 address = e.offset_address(row_address, index, self.target.vector_bytes)
                 mask = None if active_count is None else e.make_mask(active_count, lane_count)
@@ -118,7 +120,8 @@ class RequantizeEpilogue:
 
     def _apply_row_params(self, e: Emitter, params: StructProxy, row: WordLike, terms: list[Value]) -> list[Value]:
         """Return the column terms multiplied by A's zero point and scale for `row`."""
-        a_zero_point, terms = self._load_broadcast(e, params.a_zero_point, self.a_element, row), list(terms)
+        a_zero_point = self._load_broadcast(e, params.a_zero_point, self.a_element, row)
+        terms = list(terms)
         terms[_B_SUM] = e.mul(e.add(a_zero_point, splat_constant(a_zero_point, self.a_shift)), terms[_B_SUM])
         if self.result_element != INT32:
             terms[_SCALE] = e.fmul(self._load_broadcast(e, params.a_scale, FLOAT32, row), terms[_SCALE])

@@ -45,9 +45,11 @@ class Softmax:
 
     def update_row(self, e: Emitter, params: StructProxy) -> None:
         lane_count, scores, visible_count = self.lane_count, params.scores, params.visible_count
-        zero, lowest = self._splat(0), self._splat(-math.inf)
+        zero = self._splat(0)
+        lowest = self._splat(-math.inf)
         scale = convert_vector(e, self.target, FLOAT64.load(e, params.scale, 1), FLOAT64, self.element)
-        scale, mask_offset = e.shuffle([0] * lane_count, scale), e.sub(params.mask, scores)
+        scale = e.shuffle([0] * lane_count, scale)
+        mask_offset = e.sub(params.mask, scores)
         full_count, tail_length = e.udiv(visible_count, WORD(lane_count)), e.urem(visible_count, WORD(lane_count))
         vector_count = e.add(full_count, e.smin(tail_length, 1))
 
@@ -97,8 +99,10 @@ class Softmax:
 
     def normalize_row(self, e: Emitter, params: StructProxy) -> None:
         """Divide the output by the sum of the weights. A row without a visible key becomes zeros."""
-        total, zero = self._broadcast(e, e.offset_address(params.statistics, 8)), self._splat(0)
-        is_empty, reciprocal = e.fcmp_ordered("==", total, zero), e.fdiv(self._splat(1), total)
+        total = self._broadcast(e, e.offset_address(params.statistics, 8))
+        zero = self._splat(0)
+        is_empty = e.fcmp_ordered("==", total, zero)
+        reciprocal = e.fdiv(self._splat(1), total)
         self._transform_output(e, params, lambda values: e.select(is_empty, zero, e.fmul(values, reciprocal)))
 
     def _transform_output(self, e: Emitter, params: StructProxy, transform: Callable[[Value], Value]) -> None:

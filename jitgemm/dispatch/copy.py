@@ -24,7 +24,8 @@ class CopyKernels(Struct):
 @jitable
 def run_copy(request_address: int) -> int:
     """Copy A to `out`. They have the same shape, of rank 3 or more, and are not empty. A task is one matrix."""
-    request, matrix_count = cast_to_struct(Request, request_address), 1
+    request = cast_to_struct(Request, request_address)
+    matrix_count = 1
     out = request.operands[Operand.OUT]
     for axis in range(out.ndim - 2):
         matrix_count *= get_size(out, axis)
@@ -38,19 +39,20 @@ def run_copy(request_address: int) -> int:
 
 @jitable
 def _copy_matrices(worker_address: int) -> int:
-    worker, copy = cast_to_struct(Worker, worker_address), stack_allocate(CopyParams)
+    worker = cast_to_struct(Worker, worker_address)
+    copy = stack_allocate(CopyParams)
     request = cast_to_struct(Request, worker.argument)
     kernels = cast_to_struct(CopyKernels, cast_to_struct(CallSite, request.site).parameters)
-    out, rank = request.operands[Operand.OUT], request.operands[Operand.OUT].ndim
+    out = request.operands[Operand.OUT]
+    rank = request.operands[Operand.OUT].ndim
     while claim_tasks(worker):
-        matrix, batch_size = worker.first_task, get_size(out, rank - 3)
+        matrix = worker.first_task
+        batch_size = get_size(out, rank - 3)
         while matrix < worker.stop_task:
             matrix_count = min(worker.stop_task - matrix, batch_size - matrix % batch_size)
-            copy.batch_size, copy.row_count, copy.col_count = (
-                matrix_count,
-                get_size(out, rank - 2),
-                get_size(out, rank - 1),
-            )
+            copy.batch_size = matrix_count
+            copy.row_count = get_size(out, rank - 2)
+            copy.col_count = get_size(out, rank - 1)
             _select_matrices(copy.source, request.operands[Operand.A], matrix)
             _select_matrices(copy.target, out, matrix)
             copy.copy_function = kernels.copy_function
@@ -61,7 +63,8 @@ def _copy_matrices(worker_address: int) -> int:
 
 @jitable
 def _select_matrices(matrices: MatrixView, view: ArrayView, index: int) -> None:
-    rank, matrices.address = view.ndim, view.data
+    rank = view.ndim
+    matrices.address = view.data
     matrices.batch_stride, matrices.row_stride = get_stride(view, rank - 3), get_stride(view, rank - 2)
     matrices.col_stride = get_stride(view, rank - 1)
     for level in range(rank - 2):

@@ -62,7 +62,7 @@ class DispatchCache:
 
         owner = SiteTableOwner()
         table = HashTable()
-        owner.table = np.frombuffer(table, np.int64)
+        owner.table = np.frombuffer(memoryview(table), np.int64)
         references.append(allocate_entries(table, TableEntry, capacity))
         owner.resolve = resolve
         self.call = make_builtin(call_from_python, owner)

@@ -98,7 +98,9 @@ class _CallerState(Struct):
 
 
 OBJECTS, _get_objects = define_global("jitgemm_python_objects", _PythonObjects)
-OBJECTS.none, OBJECTS.ndarray_type, OBJECTS.site_address_type = id(None), id(np.ndarray), id(SiteAddress)
+OBJECTS.none = id(None)
+OBJECTS.ndarray_type = id(np.ndarray)
+OBJECTS.site_address_type = id(SiteAddress)
 
 
 @jitable
@@ -127,7 +129,8 @@ def call_from_python(owner: int, arguments: int, argument_count: int) -> int:
         return result
     site = unbox_integer(result)
     insert_value(table, key, site)
-    site_owner, result = result, _run_site(site, arguments)
+    site_owner = result
+    result = _run_site(site, arguments)
     decref(site_owner)
     return result
 
@@ -149,24 +152,31 @@ def _get_slot_data(python_object: int, index: int) -> int:
 def _set_view(view: ArrayView, array_address: int) -> None:
     always_inline()
     array = cast_to_struct(ArrayObject, array_address)
-    view.data, view.ndim, view.shape, view.strides = array.data, array.ndim & 0xFF, array.shape, array.strides
+    view.data = array.data
+    view.ndim = array.ndim & 0xFF
+    view.shape = array.shape
+    view.strides = array.strides
     view.itemsize = cast_to_struct(DescrObject, array.descr).itemsize
 
 
 @jitable
 def _run_site(site: int, arguments: int) -> int:
     never_inline()
-    request, caller, objects = stack_allocate(Request), stack_allocate(_CallerState), _get_objects()
+    request = stack_allocate(Request)
+    caller = stack_allocate(_CallerState)
+    objects = _get_objects()
     initialize_request(request, site)
     for operand in range(request.operand_count):
-        argument, view = load_word(arguments + 8 * operand), request.operands[operand]
+        argument = load_word(arguments + 8 * operand)
+        view = request.operands[operand]
         if argument == objects.none:
             view.ndim = ABSENT
         elif cast_to_struct(ArrayObject, argument).type == objects.ndarray_type:
             _set_view(view, argument)
         else:
             header = cast_to_struct(PrepackedHeader, _get_slot_data(argument, 0))
-            request.operands[operand], request.prepacked_b = header.view, header.layout
+            request.operands[operand] = header.view
+            request.prepacked_b = header.layout
     caller.new_result, caller.thread_state = 0, 0
     set_prepare_function(request, _prepare_result, get_address(caller))
     status = submit_request(request)
@@ -186,7 +196,8 @@ def _run_site(site: int, arguments: int) -> int:
 def _prepare_result(request_address: int) -> int:
     """Allocate an absent `out`, and release the GIL for a long call. A repeated request calls this again."""
     request = cast_to_struct(Request, request_address)
-    caller, out = cast_to_struct(_CallerState, request.caller_state), request.operands[Operand.OUT]
+    caller = cast_to_struct(_CallerState, request.caller_state)
+    out = request.operands[Operand.OUT]
     if out.ndim == ABSENT:
         dtype = cast_to_struct(CallSite, request.site).result_dtype
         incref(dtype)  # the array takes this reference

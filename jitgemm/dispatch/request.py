@@ -163,8 +163,11 @@ def initialize_request(request: Request, site_address: int) -> None:
     """Leaves the operands to the caller."""
     always_inline()
     site = cast_to_struct(CallSite, site_address)
-    request.site, request.flags, request.operand_count = site_address, site.flags, site.operand_count
-    request.thread_limit, request.first_scratch_slot = min(site.max_threads, get_state().thread_limit), 0
+    request.site = site_address
+    request.flags = site.flags
+    request.operand_count = site.operand_count
+    request.thread_limit = min(site.max_threads, get_state().thread_limit)
+    request.first_scratch_slot = 0
     request.prepacked_b.width, request.prepacked_b.stride, request.prepare_function = 0, 0, 0
 
 

@@ -69,7 +69,8 @@ class Site:
         self.shape_checks: list[ShapeCheck] = []  # each raises the error that explains INVALID_SHAPES, if it finds one
 
     def set_parameters(self, parameters: Struct) -> None:
-        self._parameters, self.struct.parameters = parameters, ctypes.addressof(parameters)
+        self._parameters = parameters
+        self.struct.parameters = ctypes.addressof(parameters)
 
     def load_all_kernels(self) -> None:
         """Load whatever a request can need, so that none compiles."""

@@ -30,19 +30,15 @@ def set_matrix_view(
     col_stride: int,
 ) -> None:
     always_inline()
-    layout.row_count, layout.col_count, layout.row_stride, layout.col_stride = (
-        row_count,
-        col_count,
-        row_stride,
-        col_stride,
-    )
-    view.data, view.ndim, view.itemsize, view.shape, view.strides = (
-        data,
-        2,
-        itemsize,
-        get_address(layout),
-        get_field_address(layout, "row_stride"),
-    )
+    layout.row_count = row_count
+    layout.col_count = col_count
+    layout.row_stride = row_stride
+    layout.col_stride = col_stride
+    view.data = data
+    view.ndim = 2
+    view.itemsize = itemsize
+    view.shape = get_address(layout)
+    view.strides = get_field_address(layout, "row_stride")
 
 
 @jitable
@@ -55,7 +51,8 @@ def run_subrequest(parent: Request, child: Request, site: int, thread_limit: int
     if parent.status != Status.DONE:
         return False
     initialize_request(child, site)
-    child.flags, child.prepacked_b = child.flags | Flag.OUT_IS_VALID, parent.prepacked_b
+    child.flags = child.flags | Flag.OUT_IS_VALID
+    child.prepacked_b = parent.prepacked_b
     child.thread_limit, child.first_scratch_slot = thread_limit, worker_index
     status = call_function(cast_to_struct(CallSite, site).function, get_address(child))
     if status != Status.DONE and report_failure(parent, status):

@@ -108,7 +108,8 @@ class ScalarEmitter(ir.IRBuilder):
 
         Both limits are powers of two, and `count >= min_size`.
         """
-        exit_block, size = self.append_basic_block("switch.exit"), max_size
+        exit_block = self.append_basic_block("switch.exit")
+        size = max_size
         while size > min_size:
             with self.emit_case(self.compare(count, ">=", size), exit_block):
                 emit(size)
@@ -128,13 +129,15 @@ class ScalarEmitter(ir.IRBuilder):
         self.position_at_end(body_block)
         index, *carried_state = (self.phi(value.type) for value in (WORD(0), *state))
         next_state = body(index, carried_state)
-        next_index, latch_block = self.add(index, WORD(1), flags=["nsw"]), self.block
+        next_index = self.add(index, WORD(1), flags=["nsw"])
+        latch_block = self.block
         back_edge = self.cbranch(self.compare(next_index, "<", trip_count), body_block, exit_block)
         back_edge.set_metadata("llvm.loop", self._make_unroll_metadata(unroll_count))
         self.position_at_end(exit_block)
         final_state = [self.phi(value.type) for value in state]
         phis = [index, *carried_state, *final_state]
-        entry_values, latch_values = [WORD(0), *state, *state], [next_index, *next_state, *next_state]
+        entry_values = [WORD(0), *state, *state]
+        latch_values = [next_index, *next_state, *next_state]
         for phi, entry_value, latch_value in zip(phis, entry_values, latch_values, strict=True):
             phi.add_incoming(entry_value, entry_block)
             phi.add_incoming(latch_value, latch_block)

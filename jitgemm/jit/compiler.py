@@ -100,10 +100,13 @@ def _disable_garbage_collection() -> Iterator[None]:
 def _optimize_module(module: binding.ModuleRef, is_vector_code: bool) -> None:
     """Vector code is emitted explicitly, so auto-vectorization would only cost compile time."""
     machine = _get_target_machine()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=3 if is_vector_code else 1)
-    options.loop_vectorization, options.slp_vectorization, options.loop_unrolling = False, False, is_vector_code
+    options.loop_vectorization = False
+    options.slp_vectorization = False
+    options.loop_unrolling = is_vector_code
     with binding.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
         passes.run(module, builder)
 

@@ -30,7 +30,8 @@ def read_clock(e: ScalarEmitter) -> ir.Value:
         ticks, frequency = (_emit_asm(e, f"mrs $0, {register}", "=r") for register in ("cntvct_el0", "cntfrq_el0"))
         tick_length = e.fdiv(double(1e9), e.uitofp(frequency, double))
     else:
-        ticks, tick_length = e.call_external("llvm.readcyclecounter", WORD), double(1 / _TICKS_PER_NANOSECOND)
+        ticks = e.call_external("llvm.readcyclecounter", WORD)
+        tick_length = double(1 / _TICKS_PER_NANOSECOND)
     return e.fptosi(e.fmul(e.sitofp(ticks, double), tick_length), WORD)
 
 

@@ -50,7 +50,9 @@ class _FunctionType(types.Function):
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.typing_key, self.templates = function, function, ()
+        self.function = function
+        self.typing_key = function
+        self.templates = ()
         types.Type.__init__(self, f"jitgemm.{function.__name__}@{id(function)}")
 
     @property
@@ -233,7 +235,8 @@ class _Library:
 
 
 def _run_type_inference(function: Callable[..., Any], argument_types: _ArgumentTypes) -> _TypedFunction:
-    context, identity = _get_context(), bytecode.FunctionIdentity.from_function(function)
+    context = _get_context()
+    identity = bytecode.FunctionIdentity.from_function(function)
     function_ir = _Interpreter(identity).interpret(bytecode.ByteCode(identity))
     normalize_function(function_ir)
     typed = type_inference_stage(context.typing_context, context, function_ir, argument_types, None)
@@ -268,7 +271,8 @@ def _get_entry_instance(function: Callable[..., Any]) -> _Instance:
 def lower_module(function: Callable[..., int], is_checked: bool) -> tuple[binding.ModuleRef, str]:
     """Return the unoptimized module of a function of words, and the name of its only exported symbol."""
     _get_context().refresh()
-    module, lowered = binding.parse_assembly(""), set[_Instance]()
+    module = binding.parse_assembly("")
+    lowered = set[_Instance]()
     with targetconfig.ConfigStack().enter(compiler.Flags()):
         entry = _run_type_inference(*_get_entry_instance(function))  # not cached: each builder makes a new closure
         libraries = [_lower_function(*entry, is_checked)]

@@ -177,7 +177,8 @@ def build_interleave(copy_emitter: CopyEmitter) -> Callable[[int], int]:
             while k < row_count:
                 source = params.source.address + batch_index * params.source.batch_stride + k * row_stride
                 target = params.target.address + batch_index * params.target.batch_stride + k * target_row_stride
-                k_count, j = min(k_pack, row_count - k), 0
+                k_count = min(k_pack, row_count - k)
+                j = 0
                 if col_stride == source_itemsize and k_count == k_pack and col_count >= lane_count:
                     while j < col_count:  # passing the constant k_pack eliminates the padding code
                         j = min(j, col_count - lane_count)

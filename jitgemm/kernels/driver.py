@@ -37,7 +37,8 @@ def run_driver(args_address: int) -> int:
     """Sets `GemmArgs.is_out_of_memory` if a scratch buffer cannot be allocated."""
     args = cast_to_struct(GemmArgs, args_address)
     gemm = cast_to_struct(GemmDescriptor, args.descriptor)
-    tasks, slot = gemm.tasks, ScratchSlot.PARTIAL_SUMS + args.first_scratch_slot
+    tasks = gemm.tasks
+    slot = ScratchSlot.PARTIAL_SUMS + args.first_scratch_slot
     if tasks.split_k_count > 1:
         stride = PARTIAL_SUMS_HEADER_BYTES + gemm.scratch.partial_sums_bytes
         args.partial_sums_address = acquire_scratch(slot, tasks.task_count * stride)
@@ -56,9 +57,11 @@ def run_driver(args_address: int) -> int:
 
 @jitable
 def _run_tasks(worker_address: int) -> int:
-    worker, task = cast_to_struct(Worker, worker_address), stack_allocate(TaskState)
+    worker = cast_to_struct(Worker, worker_address)
+    task = stack_allocate(TaskState)
     args = cast_to_struct(GemmArgs, worker.argument)
-    gemm, slot = cast_to_struct(GemmDescriptor, args.descriptor), args.first_scratch_slot + worker.index
+    gemm = cast_to_struct(GemmDescriptor, args.descriptor)
+    slot = args.first_scratch_slot + worker.index
     task.args, task.descriptor, task.params = worker.argument, args.descriptor, gemm.params
     for operand in range(Operand.C + 1):
         task.packed_keys[operand].batch_size = 0
@@ -86,18 +89,23 @@ def _get_first_column(gemm: GemmDescriptor, n_block: int) -> int:
 @jitable
 def _decode_task_index(gemm: GemmDescriptor, task: TaskState) -> int:
     """Point `task.origins` at the task's first matrix, row and column, and return its number of rows."""
-    tasks, params, batch_axis = gemm.tasks, task.params, gemm.batch_axes[0]
+    tasks = gemm.tasks
+    params = task.params
+    batch_axis = gemm.batch_axes[0]
     index = task.task_index // tasks.split_k_count
     task.first_row = index % tasks.m_block_count * tasks.mc
     index //= tasks.m_block_count
     if is_rhs_shared(gemm):  # a packed block of B then serves consecutive tasks
-        batch_block, n_block = index % tasks.batch_block_count, index // tasks.batch_block_count % tasks.n_block_count
+        batch_block = index % tasks.batch_block_count
+        n_block = index // tasks.batch_block_count % tasks.n_block_count
     else:
-        batch_block, n_block = index // tasks.n_block_count % tasks.batch_block_count, index % tasks.n_block_count
+        batch_block = index // tasks.n_block_count % tasks.batch_block_count
+        n_block = index % tasks.n_block_count
     if gemm.is_symmetric:  # the longest tasks of the triangle go first
         n_block = tasks.n_block_count - 1 - n_block
     index //= tasks.batch_block_count * tasks.n_block_count
-    matrix, task.first_col = batch_block * gemm.params.batch_size, _get_first_column(gemm, n_block)
+    matrix = batch_block * gemm.params.batch_size
+    task.first_col = _get_first_column(gemm, n_block)
     params.batch_size = min(gemm.params.batch_size, batch_axis.size - matrix)
     params.n = min(_get_first_column(gemm, n_block + 1), gemm.n_axis.size) - task.first_col
     addresses = cast_to_struct(GemmArgs, task.args).addresses
@@ -120,14 +128,19 @@ def _decode_task_index(gemm: GemmDescriptor, task: TaskState) -> int:
 
 @jitable
 def _run_task(gemm: GemmDescriptor, task: TaskState, row_count: int) -> None:
-    context, params, full_block, scratch = get_context(gemm), task.params, gemm.params, gemm.scratch
+    context = get_context(gemm)
+    params = task.params
+    full_block = gemm.params
+    scratch = gemm.scratch
     k_start = task.task_index % gemm.tasks.split_k_count * gemm.tasks.split_k_size
-    k_stop, is_last = min(k_start + gemm.tasks.split_k_size, gemm.k_axis.size), row_count <= 0
+    k_stop = min(k_start + gemm.tasks.split_k_size, gemm.k_axis.size)
+    is_last = row_count <= 0
     task.k_offset = k_start
     while not is_last:
         params.k = min(full_block.k, k_stop - task.k_offset)
         is_last = task.k_offset + params.k == k_stop
-        params.accumulate, params.applies_epilogue = task.k_offset > k_start, is_last
+        params.accumulate = task.k_offset > k_start
+        params.applies_epilogue = is_last
         if gemm.prepacked_b.width:
             params.b.address = get_panel_address(gemm, task)
         else:
@@ -149,7 +162,10 @@ def _run_task(gemm: GemmDescriptor, task: TaskState, row_count: int) -> None:
 
 @jitable
 def _run_row_block(gemm: GemmDescriptor, task: TaskState, k_stop: int) -> None:
-    context, params, full_block, scratch = get_context(gemm), task.params, gemm.params, gemm.scratch
+    context = get_context(gemm)
+    params = task.params
+    full_block = gemm.params
+    scratch = gemm.scratch
     a_offset = task.k_offset * gemm.k_axis.strides[gemm.lhs] + task.row_offset * gemm.m_axis.strides[gemm.lhs]
     params.a.address = task.origins[gemm.lhs] + a_offset
     if scratch.a_offset != IN_PLACE:

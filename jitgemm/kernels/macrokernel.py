@@ -45,7 +45,8 @@ def build_macrokernel(microkernel: Microkernel, constants: FieldConstants = ()) 
     `constants` pairs field paths, such as "a.row_stride", with values that are compiled in. The kernel then ignores
     those fields of its argument.
     """
-    run_microkernel, has_addend = make_intrinsic(microkernel.emit_tiles), microkernel.fuses_addend
+    run_microkernel = make_intrinsic(microkernel.emit_tiles)
+    has_addend = microkernel.fuses_addend
     matrices_per_tile = microkernel.lane_count if microkernel.vector_axis == VectorAxis.BATCH else 1
     # A specialized microkernel has no setup cost to amortize, and LLVM optimizes it better with one tile per call.
     groups_tiles = not microkernel.is_specialized
@@ -56,12 +57,16 @@ def build_macrokernel(microkernel: Microkernel, constants: FieldConstants = ()) 
 
     def run_macrokernel(params_address: int) -> int:
         """Each inner iteration runs one TileLoop: consecutive tiles of one shape along the axis `loop_order`."""
-        params, loop = bind_constants(cast_to_struct(MacrokernelParams, params_address)), stack_allocate(TileLoop)
-        a, b, matrix = params.a, params.b, 0
+        params = bind_constants(cast_to_struct(MacrokernelParams, params_address))
+        loop = stack_allocate(TileLoop)
+        a = params.a
+        b = params.b
+        matrix = 0
         while matrix < params.batch_size:
             a_address = _get_matrix_address(a, params.a_indices, matrix)
             b_address = _get_matrix_address(b, params.b_indices, matrix)
-            loop.matrix_count, batch_tile_count = min(matrices_per_tile, params.batch_size - matrix), 1
+            loop.matrix_count = min(matrices_per_tile, params.batch_size - matrix)
+            batch_tile_count = 1
             if params.loop_order == LoopOrder.BATCH:
                 whole_tile_count = count_whole_blocks(params.batch_size - matrix, loop.matrix_count)
                 batch_tile_count = min(params.max_batch_tiles, whole_tile_count)
@@ -70,29 +75,44 @@ def build_macrokernel(microkernel: Microkernel, constants: FieldConstants = ()) 
                 panel_span = params.max_panel_span
                 while panel_span > 1 and j + panel_span * params.nr > params.n:  # a multi-panel tile has no tail
                     panel_span >>= 1
-                col_count, span_bytes = min(panel_span * params.nr, params.n - j), panel_span * params.panel_stride
+                col_count = min(panel_span * params.nr, params.n - j)
+                span_bytes = panel_span * params.panel_stride
                 row_stop = min(params.m, max(j + col_count + params.diagonal, 1))
                 row_count = min(params.mr, (row_stop if groups_tiles else params.m) - i)
                 loop.row_count, loop.col_count = row_count, col_count
-                loop.a.address, loop.b.address = a_address + i * a.row_stride, b_address + panel_offset
-                tile_i, tile_j, batch_step, row_step, col_step = i, j, 0, 0, 0
+                loop.a.address = a_address + i * a.row_stride
+                loop.b.address = b_address + panel_offset
+                tile_i = i
+                tile_j = j
+                batch_step = 0
+                row_step = 0
+                col_step = 0
                 if params.loop_order == LoopOrder.N:
                     loop.tile_count = count_whole_blocks(params.n - j, col_count) if groups_tiles else 1
-                    col_step, loop.a.stride, loop.b.stride = col_count, 0, span_bytes
+                    col_step = col_count
+                    loop.a.stride = 0
+                    loop.b.stride = span_bytes
                     j, panel_offset = j + loop.tile_count * col_count, panel_offset + loop.tile_count * span_bytes
                     if j >= params.n:
-                        i, j, panel_offset = i + row_count, 0, 0
+                        i = i + row_count
+                        j = 0
+                        panel_offset = 0
                 else:
                     if params.loop_order == LoopOrder.M:
                         loop.tile_count = count_whole_blocks(row_stop - i, row_count) if groups_tiles else 1
-                        row_step, loop.a.stride, loop.b.stride = row_count, row_count * a.row_stride, 0
+                        row_step = row_count
+                        loop.a.stride = row_count * a.row_stride
+                        loop.b.stride = 0
                         i += loop.tile_count * row_count
                     else:
-                        loop.tile_count, batch_step = batch_tile_count, matrices_per_tile
+                        loop.tile_count = batch_tile_count
+                        batch_step = matrices_per_tile
                         loop.a.stride, loop.b.stride = batch_step * a.batch_stride, batch_step * b.batch_stride
                         i += row_count
                     if i >= row_stop:
-                        i, j, panel_offset = 0, j + col_count, panel_offset + span_bytes
+                        i = 0
+                        j = j + col_count
+                        panel_offset = panel_offset + span_bytes
                 _set_tile_pointer(loop.acc, params.acc, matrix, tile_i, tile_j, batch_step, row_step, col_step)
                 if has_addend:
                     _set_tile_pointer(

@@ -22,10 +22,13 @@ def mirror_upper_triangle(args_address: int) -> int:
 
 @jitable
 def _mirror_panels(worker_address: int) -> int:
-    worker, copy = cast_to_struct(Worker, worker_address), stack_allocate(CopyParams)
+    worker = cast_to_struct(Worker, worker_address)
+    copy = stack_allocate(CopyParams)
     args = cast_to_struct(GemmArgs, worker.argument)
     gemm = cast_to_struct(GemmDescriptor, args.descriptor)
-    context, batch_axis, nr = get_context(gemm), gemm.batch_axes[0], gemm.params.nr
+    context = get_context(gemm)
+    batch_axis = gemm.batch_axes[0]
+    nr = gemm.params.nr
     row_stride, col_stride = gemm.m_axis.strides[Operand.OUT], gemm.n_axis.strides[Operand.OUT]
     while claim_tasks(worker):
         for task_index in range(worker.first_task, worker.stop_task):
@@ -33,10 +36,16 @@ def _mirror_panels(worker_address: int) -> int:
             col = (task_index % (gemm.tasks.panel_count - 1) + 1) * nr
             origin = args.addresses[Operand.OUT] + matrix % batch_axis.size * batch_axis.strides[Operand.OUT]
             origin += get_outer_batch_offset(gemm, Operand.OUT, matrix // batch_axis.size)
-            copy.batch_size, copy.row_count, copy.col_count = 1, col, min(nr, gemm.n_axis.size - col)
+            copy.batch_size = 1
+            copy.row_count = col
+            copy.col_count = min(nr, gemm.n_axis.size - col)
             copy.source.address, copy.target.address = origin + col * col_stride, origin + col * row_stride
-            copy.source.batch_stride, copy.source.row_stride, copy.source.col_stride = 0, row_stride, col_stride
-            copy.target.batch_stride, copy.target.row_stride, copy.target.col_stride = 0, col_stride, row_stride
+            copy.source.batch_stride = 0
+            copy.source.row_stride = row_stride
+            copy.source.col_stride = col_stride
+            copy.target.batch_stride = 0
+            copy.target.row_stride = col_stride
+            copy.target.col_stride = row_stride
             copy.copy_function = context.kernel_table[KernelSlot.RAW_COPY_OUT]
             call_kernel(context, KernelSlot.COPY_DISPATCH, get_address(copy))
     return 0

@@ -25,7 +25,8 @@ class ReductionParams(Struct):
 
 @jitable
 def _count_buffered_vectors(gemm: GemmDescriptor, task: TaskState) -> int:
-    params, context = task.params, get_context(gemm)
+    params = task.params
+    context = get_context(gemm)
     size = max(params.batch_size * params.acc.batch_stride, params.m * params.acc.row_stride)
     return (size - 1) // (context.lane_count * context.acc_bytes) + 1
 
@@ -33,15 +34,20 @@ def _count_buffered_vectors(gemm: GemmDescriptor, task: TaskState) -> int:
 @jitable
 def run_output_stage(task_address: int) -> int:
     task = cast_to_struct(TaskState, task_address)
-    gemm, params = cast_to_struct(GemmDescriptor, task.descriptor), task.params
-    context, acc, part_count = get_context(gemm), params.acc, gemm.tasks.split_k_count
+    gemm = cast_to_struct(GemmDescriptor, task.descriptor)
+    params = task.params
+    context = get_context(gemm)
+    acc = params.acc
+    part_count = gemm.tasks.split_k_count
 
     if part_count > 1:  # the part that finishes last adds all of them, in the order of K
-        stride, reduction = PARTIAL_SUMS_HEADER_BYTES + gemm.scratch.partial_sums_bytes, stack_allocate(ReductionParams)
+        stride = PARTIAL_SUMS_HEADER_BYTES + gemm.scratch.partial_sums_bytes
+        reduction = stack_allocate(ReductionParams)
         acc.address -= task.task_index % part_count * stride
         if atomic_add(acc.address - PARTIAL_SUMS_HEADER_BYTES, 1) < part_count - 1:
             return 0
-        reduction.target, reduction.vector_count = acc.address, _count_buffered_vectors(gemm, task)
+        reduction.target = acc.address
+        reduction.vector_count = _count_buffered_vectors(gemm, task)
         for part in range(1, part_count):
             reduction.source = acc.address + part * stride
             call_kernel(context, KernelSlot.ADD_PARTIAL_SUMS, get_address(reduction))
@@ -51,7 +57,10 @@ def run_output_stage(task_address: int) -> int:
 
     if gemm.scratch.acc_offset != IN_PLACE:
         copy = stack_allocate(CopyParams)
-        copy.batch_size, copy.row_count, copy.col_count, copy.source = params.batch_size, params.m, params.n, acc
+        copy.batch_size = params.batch_size
+        copy.row_count = params.m
+        copy.col_count = params.n
+        copy.source = acc
         copy.target.address = task.origins[Operand.OUT] + task.row_offset * gemm.m_axis.strides[Operand.OUT]
         set_view_strides(copy.target, gemm, Operand.OUT, gemm.m_axis, gemm.n_axis)
         copy.copy_function = context.kernel_table[KernelSlot.COPY_OUT]
@@ -60,7 +69,8 @@ def run_output_stage(task_address: int) -> int:
 
 
 def build_reduction(arithmetic: Arithmetic) -> Callable[[int], int]:
-    vector_bytes, add_vector = arithmetic.target.vector_bytes, make_intrinsic(arithmetic.add_in_place)
+    vector_bytes = arithmetic.target.vector_bytes
+    add_vector = make_intrinsic(arithmetic.add_in_place)
 
     def add_partial_sums(params_address: int) -> int:
         params = cast_to_struct(ReductionParams, params_address)
@@ -76,10 +86,12 @@ def build_scale_epilogue(epilogue: ScaleEpilogue) -> Callable[[int], int]:
 
     def scale_accumulators(task_address: int) -> int:
         """The accumulators must be buffered. C is packed in the same layout."""
-        task, c_address = cast_to_struct(TaskState, task_address), 0
+        task = cast_to_struct(TaskState, task_address)
+        c_address = 0
         gemm = cast_to_struct(GemmDescriptor, task.descriptor)
         if gemm.has_c:
-            task.operand_to_pack, c_address = Operand.C, task.scratch_address + gemm.scratch.c_offset
+            task.operand_to_pack = Operand.C
+            c_address = task.scratch_address + gemm.scratch.c_offset
             call_kernel(get_context(gemm), KernelSlot.PACK, task_address)
         scalars = task.origins[Operand.SCALARS]
         apply_epilogue(task.params.acc.address, c_address, scalars, _count_buffered_vectors(gemm, task))

@@ -14,8 +14,11 @@ from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, TaskState, get_
 def pack_block(task_address: int) -> int:
     """Pack the block of `task.operand_to_pack`. For A and B, redirect its view in `task.params` to the copy."""
     task = cast_to_struct(TaskState, task_address)
-    gemm, params, operand = cast_to_struct(GemmDescriptor, task.descriptor), task.params, task.operand_to_pack
-    context, scratch = get_context(gemm), gemm.scratch
+    gemm = cast_to_struct(GemmDescriptor, task.descriptor)
+    params = task.params
+    operand = task.operand_to_pack
+    context = get_context(gemm)
+    scratch = gemm.scratch
     if operand == gemm.lhs:
         view, offset, row_axis, col_axis = params.a, scratch.a_offset, gemm.m_axis, gemm.k_axis
         row_count, col_count = params.m, params.k
@@ -25,12 +28,14 @@ def pack_block(task_address: int) -> int:
     else:
         view, offset, row_axis, col_axis = params.acc, scratch.c_offset, gemm.m_axis, gemm.n_axis
         row_count, col_count = params.m, params.n
-    source, target = view.address, task.scratch_address + offset
+    source = view.address
+    target = task.scratch_address + offset
     row_stride, col_stride = row_axis.strides[operand], col_axis.strides[operand]
     if operand == Operand.C:
         source = task.origins[Operand.C] + task.row_offset * row_stride
 
-    batch_size, key = params.batch_size if view.batch_stride else 1, task.packed_keys[operand]
+    batch_size = params.batch_size if view.batch_stride else 1
+    key = task.packed_keys[operand]
     is_prepacked = operand == Operand.B and gemm.prepacked_b.width != 0
     if is_prepacked:  # blocks that start in the same panel differ by their first column
         source += task.first_col % gemm.prepacked_b.width
@@ -54,16 +59,23 @@ def pack_block(task_address: int) -> int:
                 zero_memory(padding + matrix * view.batch_stride + row * view.row_stride, padding_bytes)
 
     # B is copied panel by panel, unless its panels lie side by side as one matrix.
-    is_rhs, traits = operand == gemm.rhs, context.traits[operand]
+    is_rhs = operand == gemm.rhs
+    traits = context.traits[operand]
     width = params.nr if is_rhs and params.panel_stride != params.nr * view.col_stride else col_count
     is_interleaved = is_rhs and gemm.kernel_mask >> traits.interleave_slot & 1
-    copy, col = stack_allocate(CopyParams), 0
+    copy = stack_allocate(CopyParams)
+    col = 0
     while col < col_count:
-        copy.batch_size, copy.row_count, copy.col_count = batch_size, row_count, min(width, col_count - col)
-        copy.source.address, copy.source.batch_stride = source + col * col_stride, gemm.batch_axes[0].strides[operand]
+        copy.batch_size = batch_size
+        copy.row_count = row_count
+        copy.col_count = min(width, col_count - col)
+        copy.source.address = source + col * col_stride
+        copy.source.batch_stride = gemm.batch_axes[0].strides[operand]
         copy.source.row_stride, copy.source.col_stride = row_stride, col_stride
-        copy.target, copy.copy_function = view, context.kernel_table[traits.copy_slot]
+        copy.target = view
+        copy.copy_function = context.kernel_table[traits.copy_slot]
         copy.target.address = target
         call_kernel(context, traits.interleave_slot if is_interleaved else KernelSlot.COPY_DISPATCH, get_address(copy))
-        col, target = col + width, target + params.panel_stride
+        col = col + width
+        target = target + params.panel_stride
     return 0

@@ -77,7 +77,8 @@ def _iterate_matching_slices(panels: np.ndarray, matrices: np.ndarray) -> Iterat
 @jitable
 def get_panel_address(gemm: GemmDescriptor, task: TaskState) -> int:
     """The address, at the task's position in K, of the panel that contains its first column."""
-    panels, k_offset = gemm.prepacked_b, task.k_offset * gemm.k_axis.strides[Operand.B]
+    panels = gemm.prepacked_b
+    k_offset = task.k_offset * gemm.k_axis.strides[Operand.B]
     matrix_address = task.origins[Operand.B] - task.first_col * gemm.n_axis.strides[Operand.B]
     return matrix_address + task.first_col // panels.width * panels.stride + k_offset
 
@@ -85,24 +86,34 @@ def get_panel_address(gemm: GemmDescriptor, task: TaskState) -> int:
 @jitable
 def unpack_rows(task_address: int) -> int:
     """Copy a block that was prepacked for another arithmetic to plain rows in scratch."""
-    task, copy = cast_to_struct(TaskState, task_address), stack_allocate(CopyParams)
-    gemm, params, rows = cast_to_struct(GemmDescriptor, task.descriptor), task.params, task.unpacked_b
-    context, panels, panel_address, col = get_context(gemm), gemm.prepacked_b, params.b.address, 0
+    task = cast_to_struct(TaskState, task_address)
+    copy = stack_allocate(CopyParams)
+    gemm = cast_to_struct(GemmDescriptor, task.descriptor)
+    params = task.params
+    rows = task.unpacked_b
+    context = get_context(gemm)
+    panels = gemm.prepacked_b
+    panel_address = params.b.address
+    col = 0
     itemsize, k_pack = context.prepacked.unpacked_itemsize, context.prepacked.k_pack
-    rows.address, rows.row_stride, rows.col_stride = (
-        task.scratch_address + gemm.scratch.unpack_offset,
-        params.n * itemsize,
-        itemsize,
-    )
+    rows.address = task.scratch_address + gemm.scratch.unpack_offset
+    rows.row_stride = params.n * itemsize
+    rows.col_stride = itemsize
     while col < params.n:
         panel_col = (task.first_col + col) % panels.width
         col_count = min(panels.width - panel_col, params.n - col)
-        copy.batch_size, copy.row_count, copy.col_count = (params.k + k_pack - 1) // k_pack, k_pack, col_count
+        copy.batch_size = (params.k + k_pack - 1) // k_pack
+        copy.row_count = k_pack
+        copy.col_count = col_count
         copy.source.address = panel_address + panel_col * k_pack * itemsize
         copy.source.batch_stride = k_pack * gemm.k_axis.strides[Operand.B]
-        copy.source.row_stride, copy.source.col_stride = itemsize, k_pack * itemsize
-        copy.target, copy.copy_function = rows, context.kernel_table[KernelSlot.RAW_COPY_B]
-        copy.target.address, copy.target.batch_stride = rows.address + col * itemsize, k_pack * rows.row_stride
+        copy.source.row_stride = itemsize
+        copy.source.col_stride = k_pack * itemsize
+        copy.target = rows
+        copy.copy_function = context.kernel_table[KernelSlot.RAW_COPY_B]
+        copy.target.address = rows.address + col * itemsize
+        copy.target.batch_stride = k_pack * rows.row_stride
         call_kernel(context, KernelSlot.COPY_DISPATCH, get_address(copy))
-        panel_address, col = panel_address + panels.stride, col + col_count
+        panel_address = panel_address + panels.stride
+        col = col + col_count
     return 0

@@ -50,7 +50,8 @@ def _multiply_batch(
     row_tile_count, col_tile_count = (m + TILE_M - 1) // TILE_M, (n + TILE_N - 1) // TILE_N
     for task_index in prange(batch_size * row_tile_count * col_tile_count):
         batch_index, tile_index = divmod(np.int64(task_index), row_tile_count * col_tile_count)
-        row, col = tile_index // col_tile_count * TILE_M, tile_index % col_tile_count * TILE_N
+        row = tile_index // col_tile_count * TILE_M
+        col = tile_index % col_tile_count * TILE_N
         a_panel = a[a_indices[batch_index], row : row + TILE_M]  # slicing clips the tail tiles
         _multiply_tile(a_panel, b[b_indices[batch_index]], out[batch_index, row : row + TILE_M], col)
 
@@ -64,7 +65,8 @@ def _multiply_tile(a_panel: np.ndarray, b: np.ndarray, out_panel: np.ndarray, co
         for row in range(len(out_panel)):
             accumulators[:] = 0
             for k in range(k_start, min(k_start + BLOCK_K, len(b))):
-                a_value, b_row = a_panel[row, k], b[k, col_start:]
+                a_value = a_panel[row, k]
+                b_row = b[k, col_start:]
                 for col in range(col_count):  # unit stride, so LLVM vectorizes it
                     accumulators[col] += a_value * b_row[col]
             for col in range(col_count):

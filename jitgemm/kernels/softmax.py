@@ -25,7 +25,8 @@ def build_softmax(softmax: Softmax) -> Callable[[int], int]:
     update_row, normalize_row = make_intrinsic(softmax.update_row), make_intrinsic(softmax.normalize_row)
 
     def run_softmax(block_address: int) -> int:
-        block, row = cast_to_struct(SoftmaxBlock, block_address), stack_allocate(SoftmaxParams)
+        block = cast_to_struct(SoftmaxBlock, block_address)
+        row = stack_allocate(SoftmaxParams)
         copy_struct(row, block.first_row)
         for position in range(block.position_count):
             row.visible_count = max(0, min(block.first_row.visible_count + position, row.key_count))
@@ -35,7 +36,8 @@ def build_softmax(softmax: Softmax) -> Callable[[int], int]:
                 else:
                     update_row(row)
                 row.scores, row.mask = row.scores + block.scores_row_stride, row.mask + block.scores_row_stride
-                row.output, row.statistics = row.output + block.output_row_stride, row.statistics + STATISTICS_BYTES
+                row.output = row.output + block.output_row_stride
+                row.statistics = row.statistics + STATISTICS_BYTES
         return 0
 
     return run_softmax

@@ -58,9 +58,11 @@ def fuse_attention(match: Match) -> Replacement | None:
     exponents: list[tuple[str, int]] = []
     mask_name = ""
     if added := match.extend(x["scores"], ("Add", "first", "second")):
-        operands, mask_name = _match_scores(match, added["first"], exponents), added["second"]
+        operands = _match_scores(match, added["first"], exponents)
+        mask_name = added["second"]
         if not operands:
-            operands, mask_name = _match_scores(match, added["second"], exponents), added["first"]
+            operands = _match_scores(match, added["second"], exponents)
+            mask_name = added["first"]
     else:
         operands = _match_scores(match, x["scores"], exponents)
     (attributes,) = match.get_attributes(_FUSED_MATMUL) or [{}]
@@ -68,12 +70,16 @@ def fuse_attention(match: Match) -> Replacement | None:
         return None
     default_axis = -1 if match.graph.opset >= _FIRST_SINGLE_AXIS_SOFTMAX_OPSET else 1
     softmax_axis = match.get_attributes("Softmax")[0].get("axis", default_axis)
-    alpha, is_key_transposed, cache = attributes.get("alpha", 1.0), not attributes.get("transB"), DispatchCache()
+    alpha = attributes.get("alpha", 1.0)
+    is_key_transposed = not attributes.get("transB")
+    cache = DispatchCache()
 
     def run_attention(
         query: np.ndarray, key: np.ndarray, value: np.ndarray, mask: np.ndarray | None, *scales: np.ndarray
     ) -> Sequence[Value]:
-        batch_shape, dtype, scale = query.shape[:-2], query.dtype, alpha
+        batch_shape = query.shape[:-2]
+        dtype = query.dtype
+        scale = alpha
         if (
             not batch_shape
             or not batch_shape == key.shape[:-2] == value.shape[:-2]

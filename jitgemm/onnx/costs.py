@@ -59,7 +59,8 @@ def build_cost_report(model: ModelProto | Path, input_shapes: InputShapes) -> Co
 
 def _measure_model(model: ModelProto, input_shapes: InputShapes, model_path: Path | None) -> CostReport:
     shapes, sizes = _bind_sizes(model.graph, input_shapes)
-    inference, rows = Inference(model, sizes, model_path), []
+    inference = Inference(model, sizes, model_path)
+    rows = []
     for node, scope in inference.find_products(shapes):
         with node_error_context(node):
             rows.append(Cost(scope.get_qualified_name(node), node.op_type, *_measure_node(node, scope)))
@@ -67,7 +68,8 @@ def _measure_model(model: ModelProto, input_shapes: InputShapes, model_path: Pat
 
 
 def _find_unbound_sizes(graph: GraphProto, shapes: Mapping[str, Shape], sizes: Mapping[str, int]) -> list[str]:
-    names, bound_inputs = [], {*shapes, *(x.name for x in graph.initializer)}
+    names = []
+    bound_inputs = {*shapes, *(x.name for x in graph.initializer)}
     for value in graph.input:
         tensor = value.type.tensor_type
         if value.name not in bound_inputs and value.type.HasField("tensor_type"):
@@ -100,7 +102,8 @@ def _bind_sizes(graph: GraphProto, input_shapes: InputShapes) -> tuple[dict[str,
                 f"{name!r} is neither one of the inputs {sorted(inputs.keys() - {x.name for x in graph.initializer})} "
                 f"nor, with one number, one of the sizes {list(dict.fromkeys(known))}"
             )
-        shapes[name], dims = shape, inputs[name].shape.dim
+        shapes[name] = shape
+        dims = inputs[name].shape.dim
         has_size_mismatch = any(x.dim_value > 0 and x.dim_value != size for x, size in zip(dims, shape, strict=False))
         if has_size_mismatch or (inputs[name].HasField("shape") and len(dims) != len(shape)):
             pattern = ", ".join(map(helper.printable_dim, dims))
@@ -138,7 +141,8 @@ def _measure_node(proto: NodeProto, scope: Scope) -> tuple[Shape | None, int | N
 
 
 def _count_bytes(value_type: TypeProto) -> int | None:
-    shape, element_type = get_static_shape(value_type), value_type.tensor_type.elem_type
+    shape = get_static_shape(value_type)
+    element_type = value_type.tensor_type.elem_type
     if shape is None or not element_type:
         return None
     return prod(shape) * helper.tensor_dtype_to_np_dtype(element_type).itemsize

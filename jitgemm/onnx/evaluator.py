@@ -177,7 +177,9 @@ class Evaluator(ReferenceEvaluator):
         return [name for name in find_free_names(self._steps) if name not in self.rt_inits_]
 
     def _make_step(self, runner: OpRun) -> Step:
-        node, inputs, outputs = runner.onnx_node, tuple(runner.input), tuple(runner.output)
+        node = runner.onnx_node
+        inputs = tuple(runner.input)
+        outputs = tuple(runner.output)
         if runner.need_context():
             captured = tuple(_find_captured_names(node))
 

@@ -116,7 +116,8 @@ class ExtraOp(NamedTuple):
         for attribute in node.attribute:
             if attribute.name not in attribute_names:
                 raise ValueError(f"attribute {attribute.name!r} is not one of {attribute_names}")
-        min_count, max_count = sum(x.default is x.empty for x in parameters), len(parameters) - len(attribute_names)
+        min_count = sum(x.default is x.empty for x in parameters)
+        max_count = len(parameters) - len(attribute_names)
         if not min_count <= len(node.input) <= max_count:
             raise ValueError(f"input size {len(node.input)} is outside the range {min_count} to {max_count}")
         for index, parameter_name in self.unsupported_outputs.items():

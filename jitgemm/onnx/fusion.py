@@ -201,7 +201,8 @@ def _match_layer_normalization(match: Match) -> tuple[dict[str, str], float, lis
 
 def fuse_layer_normalization(match: Match) -> Replacement | None:
     """A layer normalization, as one op or as its formula, and the residual Add before it become one pass."""
-    constants, found = match.graph.constants, _match_layer_normalization(match)
+    constants = match.graph.constants
+    found = _match_layer_normalization(match)
     if found is None:
         return None
     x, epsilon, axes = found

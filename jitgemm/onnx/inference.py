@@ -200,7 +200,8 @@ def _is_known_op(node: NodeProto) -> bool:
 def _infer_extra_op_outputs(node: NodeProto, scope: Scope) -> None:
     output_types = [scope.get_type(node.input[0])] * len(node.output)
     if node.op_type == "EmbedLayerNormalization":
-        ids_shape, table = get_static_shape(output_types[0]), scope.get_type(node.input[2])
+        ids_shape = get_static_shape(output_types[0])
+        table = scope.get_type(node.input[2])
         table_shape = get_static_shape(table)
         if ids_shape is None or table_shape is None:
             return

@@ -41,7 +41,8 @@ class Node:
     def __init__(self, proto: NodeProto, opset: int) -> None:
         self.schema = get_schema(proto, opset)
         validate_node(proto, self.schema)
-        self.op_type, self.version = proto.op_type, self.schema.since_version
+        self.op_type = proto.op_type
+        self.version = self.schema.since_version
         self.attributes = get_default_attributes(self.schema) | get_attributes(proto)
         self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
         formal = list(self.schema.inputs)
@@ -74,7 +75,8 @@ class Node:
         for index, operand in enumerate(operands):
             if operand is None:
                 continue
-            name, allowed = operand.dtype.name, [dtype.name for dtype in self.get_allowed_dtypes(index)]
+            name = operand.dtype.name
+            allowed = [dtype.name for dtype in self.get_allowed_dtypes(index)]
             prefix = f"{self.format_input(index)} has type {name}"
             if name not in allowed:
                 raise TypeError(f"{prefix}, but {self.op_type}-{self.version} takes {', '.join(allowed)}")

@@ -83,10 +83,13 @@ class Op:
         """
         with node_error_context(self._proto):
             examples = [self._make_example(i, x, inputs) if isinstance(x, tuple) else x for i, x in enumerate(inputs)]
-            operands, cache, target = self._convert_inputs(examples), PlannedDispatchCache(), as_out(out)
+            operands = self._convert_inputs(examples)
+            cache = PlannedDispatchCache()
+            target = as_out(out)
             select_operands, function = self._bind(operands, cache)
             function(select_operands(operands + self._constants), None if target is None else np.empty_like(target))
-        self._cache, self._bindings = cache, {}
+        self._cache = cache
+        self._bindings = {}
         self._get_binding(operands)
 
     def __repr__(self) -> str:
@@ -118,7 +121,8 @@ class Op:
         return store.get_packed(self._translation.get_packing_key(), self._translation.pack_weights, weights)
 
     def _convert_inputs(self, inputs: Sequence[Input]) -> tuple[Operand, ...]:
-        node, b_index = self._node, self._translation.b_index
+        node = self._node
+        b_index = self._translation.b_index
         if any(node.inputs[len(inputs) :]) or len(inputs) > len(node.parameters):
             raise ValueError(f"the node has the {len(node.inputs)} inputs {node.inputs}, but was given {len(inputs)}")
         return tuple(
@@ -140,12 +144,15 @@ class Op:
 
     def _get_binding(self, inputs: tuple[Operand, ...]) -> _Binding:
         # The signature of a Packed has no dtype, so the key for it must differ from any that `__call__` looks up.
-        signature, packed = self._get_signature(*inputs), [x for x in inputs if isinstance(x, Packed)]
+        signature = self._get_signature(*inputs)
+        packed = [x for x in inputs if isinstance(x, Packed)]
         key = (signature, *[(x.dtype, len(x.shape)) for x in packed]) if packed else signature
         return self._bindings.get(key) or self._bindings.setdefault(key, self._bind(inputs, self._cache))
 
     def _bind(self, inputs: tuple[Operand, ...], cache: DispatchCache) -> _Binding:
-        node, input_count, values = self._node, len(inputs), inputs + self._constants
+        node = self._node
+        input_count = len(inputs)
+        values = inputs + self._constants
         is_passed = [i < input_count and inputs[i] is not None for i in range(len(node.parameters))]
         sources = [i if is_passed[i] else input_count + i for i in range(len(node.parameters))]
         node.check_presence([values[i] for i in sources])

@@ -35,7 +35,8 @@ def _is_pure(step: Step) -> bool:
 
 
 def _fold_constants(graph: Graph) -> Graph:
-    constants, steps = dict(graph.constants), []
+    constants = dict(graph.constants)
+    steps = []
     read_counts = Counter(chain(graph.output_names, *(step.inputs for step in graph.steps)))
     for step in graph.steps:
         if step.node is not None and all(name in constants for name in step.inputs if name) and _is_pure(step):

@@ -128,7 +128,8 @@ def apply_rule(graph: Graph, rule: Rule) -> Graph:
         for name in filter(None, step.inputs):
             consumers[name].add(step)
     positions = {step: position for position, step in enumerate(graph.steps)}
-    steps, replaced = [], set[Step]()
+    steps = []
+    replaced = set[Step]()
     for root in reversed(graph.steps):
         if root in replaced:
             continue

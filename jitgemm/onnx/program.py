@@ -25,7 +25,8 @@ class Step:
 
 
 def remove_dead_steps(steps: Sequence[Step], output_names: Iterable[str]) -> list[Step]:
-    live_names, live_steps = set(output_names), []
+    live_names = set(output_names)
+    live_steps = []
     for step in reversed(steps):
         if any(name and name in live_names for name in step.outputs):
             live_names.update(step.inputs)
@@ -35,7 +36,8 @@ def remove_dead_steps(steps: Sequence[Step], output_names: Iterable[str]) -> lis
 
 def find_free_names(steps: Sequence[Step], output_names: Iterable[str] = ()) -> list[str]:
     """Return the names that are read before any step writes them."""
-    written, free_names = {""}, []
+    written = {""}
+    free_names = []
     for step in steps:
         free_names += [name for name in step.inputs if name not in written]
         written.update(step.outputs)

@@ -70,7 +70,8 @@ def _get_data(array: int) -> int:
 @jitable
 def _run_tasks(function: Callable[[int], int], params: int, task_count: int, element_count: int) -> None:
     """The call is serial until a product has loaded the worker pool, so that it never compiles one."""
-    state, cycles = get_state(), element_count // _ELEMENTS_PER_CYCLE
+    state = get_state()
+    cycles = element_count // _ELEMENTS_PER_CYCLE
     thread_count = choose_thread_count(cycles, state.thread_limit) if state.launch_function else 1
     parallel_for(function, params, task_count, thread_count, cycles)
 
@@ -83,7 +84,8 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
     @make_intrinsic
     def normalize_row(e: Emitter, params: StructProxy, row: Value) -> None:
         """The row stays in the L1 cache for all three passes."""
-        col_count, zero = params.col_count, vector_type(None)
+        col_count = params.col_count
+        zero = vector_type(None)
         row_bytes = e.mul(col_count, WORD(itemsize))
         x, skip, y = (e.offset_address(address, row, row_bytes) for address in (params.x, params.skip, params.y))
         scale, bias, input_bias, epsilon = (e.offset_address(params.parameters, i, row_bytes) for i in range(4))
@@ -132,7 +134,8 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
     def run_normalization(x: int, skip: int, parameters: int, y: int, row_count: int, col_count: int) -> int:
         params = stack_allocate(_NormalizationParams)
         params.x, params.skip, params.y = _get_data(x), _get_data(skip), _get_data(y)
-        params.parameters, params.col_count = _get_data(parameters), col_count
+        params.parameters = _get_data(parameters)
+        params.col_count = col_count
         _run_tasks(normalize_rows, get_address(params), row_count, row_count * col_count)
         return 0
 
@@ -142,7 +145,8 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
 @add_source_to_cache_key
 def _build_quantization(vector_bytes: int) -> Callable[..., int]:
     lane_count = vector_bytes // 4
-    float_type, bits_type = ir.VectorType(ir.FloatType(), lane_count), ir.VectorType(I32, lane_count)
+    float_type = ir.VectorType(ir.FloatType(), lane_count)
+    bits_type = ir.VectorType(I32, lane_count)
 
     def emit_clip(e: Emitter, values: Value) -> Value:
         """Clip to the range of uint8. NaN gives 0."""
@@ -156,7 +160,8 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
             e.bitcast(e.splat(e.trunc(bits, I32), lane_count), float_type)
             for bits in (params.max_bits, params.min_bits)
         )
-        zero, value_range = float_type(None), e.fsub(maximum, minimum)
+        zero = float_type(None)
+        value_range = e.fsub(maximum, minimum)
         scale = e.fdiv(value_range, splat_constant(zero, 255))
         scale = e.select(e.fcmp_ordered("==", value_range, zero), splat_constant(zero, 1), scale)
         return scale, emit_clip(e, e.call_vector_intrinsic("rint", e.fdiv(e.fsub(zero, minimum), scale)))
@@ -167,7 +172,8 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
     @make_intrinsic
     def update_range(e: Emitter, params: StructProxy, start: Value, size: Value) -> None:
         """As an int32 the largest float is the maximum, and as a uint32 the most negative one is. NaN exceeds both."""
-        x, reductions = e.offset_address(params.x, start, 4), (("max_bits", "smax"), ("min_bits", "umax"))
+        x = e.offset_address(params.x, start, 4)
+        reductions = (("max_bits", "smax"), ("min_bits", "umax"))
 
         def update_maxima(index: Value, mask: Value | None, state: list[Value]) -> list[Value]:
             bits = e.load_vector(e.offset_address(x, index, 4), bits_type, mask)
@@ -181,7 +187,8 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
 
     @make_intrinsic
     def quantize_range(e: Emitter, params: StructProxy, start: Value, size: Value) -> None:
-        x, y = e.offset_address(params.x, start, 4), e.add(params.y, start)
+        x = e.offset_address(params.x, start, 4)
+        y = e.add(params.y, start)
         scale, zero_point = emit_parameters(e, params)
 
         def quantize_vector(index: Value, mask: Value | None, state: list[Value]) -> list[Value]:
@@ -213,8 +220,11 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
     find_range, quantize_values = build_pass(update_range), build_pass(quantize_range)
 
     def run_quantization(x: int, y: int, scale: int, zero_point: int, size: int) -> int:
-        params, task_count = stack_allocate(_QuantizationParams), 1 + size // _QUANTIZATION_TASK_SIZE
-        params.x, params.y, params.size = _get_data(x), _get_data(y), size
+        params = stack_allocate(_QuantizationParams)
+        task_count = 1 + size // _QUANTIZATION_TASK_SIZE
+        params.x = _get_data(x)
+        params.y = _get_data(y)
+        params.size = size
         params.scale, params.zero_point = _get_data(scale), _get_data(zero_point)
         params.max_bits, params.min_bits = 0, _SIGN_BIT  # 0.0 and -0.0
         _run_tasks(find_range, get_address(params), task_count, size)

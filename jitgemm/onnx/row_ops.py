@@ -17,7 +17,8 @@ class LayerNormalizer:
         shapes = [x.shape for x in (scale, bias, input_bias) if x is not None]
         if scale.ndim != 1 or not scale.size or len(set(shapes)) > 1:
             raise ValueError(f"the scale and the biases must be vectors of one length, but have shapes {shapes}")
-        self._dtype, self._compute_dtype = scale.dtype, get_accumulator_dtype(np.dtype(scale.dtype.type))
+        self._dtype = scale.dtype
+        self._compute_dtype = get_accumulator_dtype(np.dtype(scale.dtype.type))
         if self._compute_dtype not in (np.float32, np.float64):
             raise TypeError(f"the scale has type {scale.dtype}, but must hold floats of 16 to 64 bits")
         self._col_count = scale.size
@@ -33,8 +34,10 @@ class LayerNormalizer:
         dtype, col_count = self._compute_dtype, self._col_count
         if x.shape[-1:] != (col_count,):
             raise ValueError(f"the input has shape {x.shape}, but the scale has shape {(col_count,)}")
-        kernel, x = load_normalization_kernel(dtype.itemsize, skip is not None), np.ascontiguousarray(x, dtype)
-        y, skip = np.empty(x.shape, dtype), x if skip is None else np.ascontiguousarray(skip, dtype)
+        kernel = load_normalization_kernel(dtype.itemsize, skip is not None)
+        x = np.ascontiguousarray(x, dtype)
+        y = np.empty(x.shape, dtype)
+        skip = x if skip is None else np.ascontiguousarray(skip, dtype)
         kernel(x, skip, self._parameters, y, x.size // col_count, col_count)
         return y.astype(self._dtype, copy=False)
 
@@ -43,6 +46,8 @@ def quantize_dynamically(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
     """ONNX's DynamicQuantizeLinear in two passes: return the uint8 values, the scale and the zero point."""
     if x.dtype.type is not np.float32:
         raise TypeError(f"the input has type {x.dtype}, but dynamic quantization takes float32")
-    y, scale, zero_point = np.empty(x.shape, np.uint8), np.empty((), np.float32), np.empty((), np.uint8)
+    y = np.empty(x.shape, np.uint8)
+    scale = np.empty((), np.float32)
+    zero_point = np.empty((), np.uint8)
     load_quantization_kernel()(np.ascontiguousarray(x, np.float32), y, scale, zero_point, y.size)
     return y, scale, zero_point

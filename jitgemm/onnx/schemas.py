@@ -183,7 +183,8 @@ def get_schema(node: NodeProto, opset: int) -> OpSchema:
         )
     if node.domain == MICROSOFT_DOMAIN:
         return MICROSOFT_SCHEMAS[node.op_type]
-    versions, latest = VERSIONS[node.op_type], defs.onnx_opset_version()
+    versions = VERSIONS[node.op_type]
+    latest = defs.onnx_opset_version()
     if not versions[0] <= operator.index(opset) <= latest:
         raise UnsupportedError(f"opset {opset} is outside {versions[0]} to {latest}, which onnx {onnx.__version__} has")
     schema = defs.get_schema(node.op_type, opset)
@@ -204,7 +205,8 @@ def validate_node(node: NodeProto, schema: OpSchema) -> None:
             parameter = parameters[min(index, len(parameters) - 1)]
             if not name and parameter.option != _Option.Optional:
                 raise ValueError(f"{kind} {index} ({parameter.name}) is required, but its name is an empty string")
-    declared, names_seen = schema.attributes, set()
+    declared = schema.attributes
+    names_seen = set()
     for attribute in node.attribute:
         name = attribute.name
         if attribute.ref_attr_name:

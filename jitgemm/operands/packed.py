@@ -81,15 +81,14 @@ def create_packed(
     shape: Shape, panel_format: PanelFormat, width: int, *arrays: np.ndarray, column_sums: np.ndarray | None = None
 ) -> Packed:
     """`arrays` are what `panel_format.write_panels` takes."""
-    panels, rank = panel_format.write_panels(width, *arrays), len(shape)
+    panels = panel_format.write_panels(width, *arrays)
+    rank = len(shape)
     panels.flags.writeable = False
     panel_stride = prod(panels.shape[2:]) * panels.itemsize
     strides = (*get_contiguous_strides(shape[:-2], panels.shape[1] * panel_stride), *panel_format.get_strides(width))
     header_words = np.array([0] * (ctypes.sizeof(PrepackedHeader) // 8) + [*shape, *strides[:rank]], np.int64)
-    header, shape_address = (
-        PrepackedHeader.from_address(header_words.ctypes.data),
-        header_words[-2 * rank :].ctypes.data,
-    )
+    header = PrepackedHeader.from_address(header_words.ctypes.data)
+    shape_address = header_words[-2 * rank :].ctypes.data
     header.key_word = id(_key_words.setdefault((panel_format, panel_format.dtype.char, rank), object()))
     header.layout = PanelLayout(width, panel_stride)
     header.view = ArrayView(

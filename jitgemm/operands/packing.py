@@ -46,7 +46,8 @@ def pack(
 
 
 def _pack_values(b: np.ndarray) -> Packed:
-    dtype, matrices = np.dtype(b.dtype.type), b.reshape(get_matrices_shape(b.shape))
+    dtype = np.dtype(b.dtype.type)
+    matrices = b.reshape(get_matrices_shape(b.shape))
     is_small = bool(dtype == np.int8 and b.min(initial=0) >= -SMALL_B_LIMIT and b.max(initial=0) <= SMALL_B_LIMIT)
     panel_format, key = choose_panel_format(get_active_target(), dtype, is_small)
     context = get_kernel_loader(key).context
@@ -77,12 +78,14 @@ def _quantize_and_pack(b: np.ndarray, bits: int, block_size: int) -> Packed:
     """The weight of largest magnitude in each block gets the code that is farthest from the default zero point."""
     if not is_real_float(b.dtype):
         raise TypeError(f"bits= needs float weights, but b has dtype {b.dtype}")
-    dtype, matrices = np.dtype(b.dtype.type), b.reshape(get_matrices_shape(b.shape))
+    dtype = np.dtype(b.dtype.type)
+    matrices = b.reshape(get_matrices_shape(b.shape))
     matrix_count, k, n = matrices.shape
     bits, size = _check_quantization(bits, block_size, k)
     zero_point = 1 << bits - 1
     real = get_accumulator_dtype(dtype)  # a scale is smaller than the weights, so a half type would lose its bits
-    codes, scale = np.empty(matrices.shape, np.uint8), np.empty((matrix_count, ceil_div(k, size), n), real)
+    codes = np.empty(matrices.shape, np.uint8)
+    scale = np.empty((matrix_count, ceil_div(k, size), n), real)
     for index in range(scale.shape[1]):
         rows = np.s_[:, index * size : (index + 1) * size]
         block = matrices[rows].astype(real)
@@ -142,7 +145,8 @@ def pack_codes(
     bits: int,
     block_size: int,
 ) -> Packed:
-    k, default_zero_point = codes.shape[1], 1 << bits - 1
+    k = codes.shape[1]
+    default_zero_point = 1 << bits - 1
     scale = scale.astype(get_accumulator_dtype(dtype), copy=False).reshape(get_matrices_shape(scale.shape))
     zero_point = (
         np.full(scale.shape, default_zero_point, np.uint8) if zero_point is None else zero_point.reshape(scale.shape)

@@ -75,14 +75,18 @@ def _multiply_small_groups(worker_address: int) -> int:
 
 @jitable
 def _multiply_group(request: Request, group: int, thread_limit: int, worker_index: int) -> None:
-    child, first_row = stack_allocate(Request), _get_first_row(request, group)
+    child = stack_allocate(Request)
+    first_row = _get_first_row(request, group)
     row_count = _get_first_row(request, group + 1) - first_row
     if row_count:
         _select_rows(request, child, Operand.A, stack_allocate(MatrixLayout), first_row, row_count)
         _select_rows(request, child, Operand.OUT, stack_allocate(MatrixLayout), first_row, row_count)
         batch, b = request.operands[Operand.B], child.operands[Operand.B]
-        b.data, b.itemsize = batch.data + group * get_stride(batch, 0), batch.itemsize
-        b.ndim, b.shape, b.strides = 2, batch.shape + 8, batch.strides + 8
+        b.data = batch.data + group * get_stride(batch, 0)
+        b.itemsize = batch.itemsize
+        b.ndim = 2
+        b.shape = batch.shape + 8
+        b.strides = batch.strides + 8
         run_subrequest(request, child, cast_to_struct(CallSite, request.site).parameters, thread_limit, worker_index)
 
 

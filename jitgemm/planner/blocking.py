@@ -15,10 +15,17 @@ from jitgemm.runtime.parallel import choose_thread_count
 @jitable
 def partition_output(gemm: GemmDescriptor, context: KernelContext, thread_limit: int) -> None:
     """Choose the blocks of the batch, M and N: first for the caches, then for the threads."""
-    m, n, params, tasks, scratch = gemm.m_axis.size, gemm.n_axis.size, gemm.params, gemm.tasks, gemm.scratch
-    is_along_batch, batch_size = get_vector_axis(gemm.strategy) == VectorAxis.BATCH, gemm.batch_axes[0].size
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    params = gemm.params
+    tasks = gemm.tasks
+    scratch = gemm.scratch
+    is_along_batch = get_vector_axis(gemm.strategy) == VectorAxis.BATCH
+    batch_size = gemm.batch_axes[0].size
     tasks.thread_count = choose_thread_count(gemm.cycles, thread_limit)
-    tasks.n_block_count, tasks.mc, tasks.panel_count = 1, m, ceil_div(n, params.nr)
+    tasks.n_block_count = 1
+    tasks.mc = m
+    tasks.panel_count = ceil_div(n, params.nr)
     if not is_along_batch:
         _partition_for_caches(gemm, context)
         is_b_reused = is_rhs_shared(gemm) and m <= context.tuning.row_block_size
@@ -44,10 +51,16 @@ def partition_output(gemm: GemmDescriptor, context: KernelContext, thread_limit:
 
 @jitable
 def _partition_for_caches(gemm: GemmDescriptor, context: KernelContext) -> None:
-    m, n, params, tasks, tuning = gemm.m_axis.size, gemm.n_axis.size, gemm.params, gemm.tasks, context.tuning
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    params = gemm.params
+    tasks = gemm.tasks
+    tuning = context.tuning
     is_a_packed, is_b_packed = gemm.scratch.a_offset != IN_PLACE, gemm.scratch.b_offset != IN_PLACE
-    is_buffered, has_k_blocks = gemm.scratch.acc_offset != IN_PLACE, params.k < gemm.k_axis.size
-    row_block_size, column_bytes = tuning.row_block_size, max(params.k, 1) * context.packed_element_bytes
+    is_buffered = gemm.scratch.acc_offset != IN_PLACE
+    has_k_blocks = params.k < gemm.k_axis.size
+    row_block_size = tuning.row_block_size
+    column_bytes = max(params.k, 1) * context.packed_element_bytes
     max_nc = tuning.l2_bytes // 2 // column_bytes if is_b_packed or m > row_block_size else n
     if is_a_packed and m > row_block_size and is_contiguous(gemm.m_axis, context, gemm.lhs):
         max_nc *= 4  # A is transposed again for each block of N, which costs more than reading B from the L3 cache
@@ -68,8 +81,14 @@ def _partition_for_caches(gemm: GemmDescriptor, context: KernelContext) -> None:
 @jitable
 def _partition_for_threads(gemm: GemmDescriptor, context: KernelContext) -> None:
     """Partition M and N further, in the way that minimizes the cost of the busiest thread."""
-    m, n, k, params, tasks = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, gemm.params, gemm.tasks
-    tuning, is_b_packed, copy_count = context.tuning, gemm.scratch.b_offset != IN_PLACE, gemm.matrix_count
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    params = gemm.params
+    tasks = gemm.tasks
+    tuning = context.tuning
+    is_b_packed = gemm.scratch.b_offset != IN_PLACE
+    copy_count = gemm.matrix_count
     copy_count *= tasks.split_k_count
     # Tasks of a triangle are unequal, and half of them are empty.
     is_triangle_divided = gemm.is_symmetric != 0 and (tasks.split_k_count == 1 or copy_count < 4 * tasks.thread_count)
@@ -82,7 +101,9 @@ def _partition_for_threads(gemm: GemmDescriptor, context: KernelContext) -> None
     a_cost = (tuning.read_cost if gemm.scratch.a_offset == IN_PLACE else tuning.pack_cost) * k
     a_cost = (a_cost + tuning.pack_cost * context.lane_count * tuning.store_cost) // (k + tuning.store_cost)
     b_cost = (tuning.pack_cost if is_b_packed else tuning.read_cost) * k // (k + tuning.store_cost)
-    best_cost, min_m_blocks, min_n_blocks = -1, ceil_div(m, tasks.mc), tasks.n_block_count
+    best_cost = -1
+    min_m_blocks = ceil_div(m, tasks.mc)
+    min_n_blocks = tasks.n_block_count
     for n_block_count in range(
         min_n_blocks, min(min_n_blocks + min(thread_count, tuning.max_n_block_candidates), tasks.panel_count + 1)
     ):
@@ -99,7 +120,9 @@ def _partition_for_threads(gemm: GemmDescriptor, context: KernelContext) -> None
                 excess_percent = max(0, share_percent - tuning.balanced_share_percent)
                 cost += cost * excess_percent // tuning.doubling_excess_percent
             if best_cost < 0 or cost < best_cost:
-                best_cost, tasks.mc, tasks.n_block_count = cost, mc, n_block_count
+                best_cost = cost
+                tasks.mc = mc
+                tasks.n_block_count = n_block_count
     if tasks.mc >= 4 * tuning.row_block_size and not (is_b_packed and params.k < k):
         # Consecutive tasks reuse the packed B, so smaller ones cost nothing, and they balance the load.
         split_count = min(tasks.mc // tuning.row_block_size, gemm.cycles // (4 * tuning.task_cycles * thread_count))
@@ -111,8 +134,12 @@ def _partition_for_threads(gemm: GemmDescriptor, context: KernelContext) -> None
 @jitable
 def _choose_row_block_size(gemm: GemmDescriptor, context: KernelContext) -> int:
     """The packed A and the buffered accumulators of a row block should stay in the L1 cache."""
-    params, tuning, mc, is_dot = gemm.params, context.tuning, gemm.tasks.mc, gemm.strategy == Strategy.DOT
-    is_buffered, row_block_size = gemm.scratch.acc_offset != IN_PLACE, tuning.row_block_size
+    params = gemm.params
+    tuning = context.tuning
+    mc = gemm.tasks.mc
+    is_dot = gemm.strategy == Strategy.DOT
+    is_buffered = gemm.scratch.acc_offset != IN_PLACE
+    row_block_size = tuning.row_block_size
     a_row_bytes = params.k * context.packed_element_bytes if gemm.scratch.a_offset != IN_PLACE else 0
     acc_row_bytes = params.n * context.acc_bytes if is_buffered else 0
     if params.nr < params.n <= tuning.few_panels * params.nr and params.k < tuning.short_k and not is_buffered:
@@ -132,14 +159,14 @@ def _choose_row_block_size(gemm: GemmDescriptor, context: KernelContext) -> int:
 
 @jitable
 def _choose_batch_block_size(gemm: GemmDescriptor, context: KernelContext) -> int:
-    m, n, k, axis, tuning = (
-        gemm.m_axis.size,
-        gemm.n_axis.size,
-        max(gemm.params.k, 1),
-        gemm.batch_axes[0],
-        context.tuning,
-    )
-    scratch, thread_count, lane_count = gemm.scratch, gemm.tasks.thread_count, context.lane_count
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = max(gemm.params.k, 1)
+    axis = gemm.batch_axes[0]
+    tuning = context.tuning
+    scratch = gemm.scratch
+    thread_count = gemm.tasks.thread_count
+    lane_count = context.lane_count
     is_along_batch = get_vector_axis(gemm.strategy) == VectorAxis.BATCH
     # Along the batch, a shared B is repeated in every lane.
     is_b_packed_once = scratch.b_offset != IN_PLACE and is_rhs_shared(gemm) and not is_along_batch

@@ -83,15 +83,19 @@ class Contraction:
         path: Path,
         blocked_label: str | None = None,
     ) -> None:
-        self.sizes, self.steps, self._blocked_label = {**sizes, _COMPONENT: 2}, list[Step](), blocked_label
-        self._result, self._work_dtype = result, get_accumulator_dtype(result)
+        self.sizes = {**sizes, _COMPONENT: 2}
+        self.steps = list[Step]()
+        self._blocked_label = blocked_label
+        self._result = result
+        self._work_dtype = get_accumulator_dtype(result)
         if empty_label := next((label for label, size in sizes.items() if size == 0), None):
             zero_terms = Tensor(result, {empty_label: 0}, ONES)  # not 0 times another operand, which may be infinite
             self._store_product(zero_terms, zero_terms, out, c)
             return
         terms = list(inputs)
         for indices in path:
-            group, terms = [terms[i] for i in indices], [x for i, x in enumerate(terms) if i not in indices]
+            group = [terms[i] for i in indices]
+            terms = [x for i, x in enumerate(terms) if i not in indices]
             if len(group) > 1:
                 x, y = group
                 needed = {label for tensor in (*terms, out) for label in tensor.strides}

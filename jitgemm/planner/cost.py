@@ -16,7 +16,11 @@ _CYCLES_PER_MATRIX = 4
 @jitable
 def estimate_cycles(gemm: GemmDescriptor, context: KernelContext) -> int:
     """Cycles on one core, from the arithmetic and the memory traffic."""
-    m, n, k, traits, tuning = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, context.traits, context.tuning
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    traits = context.traits
+    tuning = context.tuning
     is_along_n = get_vector_axis(gemm.strategy) == VectorAxis.N
     vector_count = m * (round_up(n, context.lane_count) if is_along_n else n) // context.lane_count
     cycles = vector_count * ceil_div(k, context.k_pack) * context.half_cycles_per_vector // 2 + _CYCLES_PER_MATRIX

@@ -23,7 +23,9 @@ def plan_gemm(gemm: GemmDescriptor, thread_limit: int, is_specialized: bool) -> 
 
     With `is_specialized`, plan for a macrokernel that will be compiled for the constants in `gemm.params`.
     """
-    context, params, tasks = get_context(gemm), gemm.params, gemm.tasks
+    context = get_context(gemm)
+    params = gemm.params
+    tasks = gemm.tasks
     coalesce_axes(gemm, context)
     gemm.strategy = choose_strategy(gemm, context, is_specialized)
     choose_tile(gemm, context)
@@ -35,13 +37,16 @@ def plan_gemm(gemm: GemmDescriptor, thread_limit: int, is_specialized: bool) -> 
     choose_loop_order(gemm, context, is_specialized)
     compute_scratch_layout(gemm, context)
 
-    params.accumulate, params.applies_epilogue, params.diagonal = False, True, NO_DIAGONAL
+    params.accumulate = False
+    params.applies_epilogue = True
+    params.diagonal = NO_DIAGONAL
     _set_index_view(params.a_indices, gemm, Operand.A)
     _set_index_view(params.b_indices, gemm, Operand.B)
     params.addend.batch_stride, params.addend.row_stride, params.addend.col_stride = 0, 0, 0
     if gemm.has_fused_epilogue and gemm.has_c:
         set_view_strides(params.addend, gemm, Operand.C, gemm.m_axis, gemm.n_axis)
-    gemm.macrokernel_slot, gemm.specialized_macrokernel = _select_macrokernel(gemm, context), 0
+    gemm.macrokernel_slot = _select_macrokernel(gemm, context)
+    gemm.specialized_macrokernel = 0
     is_one_block = tasks.task_count == 1 and params.m == gemm.m_axis.size and params.k == gemm.k_axis.size
     gemm.is_direct = is_one_block and gemm.scratch.size | gemm.is_symmetric | gemm.is_indexed == 0
     gemm.kernel_mask = _collect_kernels(gemm, context)
@@ -50,7 +55,9 @@ def plan_gemm(gemm: GemmDescriptor, thread_limit: int, is_specialized: bool) -> 
 @jitable
 def _is_triangle_profitable(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether B is the transpose of A, and skipping the lower triangle saves more than mirroring costs."""
-    n, a, b = gemm.n_axis.size, gemm.lhs, gemm.rhs
+    n = gemm.n_axis.size
+    a = gemm.lhs
+    b = gemm.rhs
     if (
         not context.capabilities.can_compute_triangle
         or gemm.has_c
@@ -92,13 +99,16 @@ def _select_macrokernel(gemm: GemmDescriptor, context: KernelContext) -> int:
 @jitable
 def _collect_kernels(gemm: GemmDescriptor, context: KernelContext) -> int:
     """Return the mask of the slots that running the descriptor calls."""
-    scratch, pack, copy = gemm.scratch, 1 << KernelSlot.PACK, 1 << KernelSlot.COPY_DISPATCH
+    scratch = gemm.scratch
+    pack = 1 << KernelSlot.PACK
+    copy = 1 << KernelSlot.COPY_DISPATCH
     mask = 1 << gemm.macrokernel_slot | (0 if gemm.is_direct else 1 << KernelSlot.DRIVER)
     mask |= context.capabilities.required_kernel_mask
     if scratch.a_offset != IN_PLACE:
         mask |= pack | copy | 1 << context.traits[gemm.lhs].copy_slot
     if scratch.b_offset != IN_PLACE:
-        traits, is_along_n = context.traits[gemm.rhs], get_vector_axis(gemm.strategy) == VectorAxis.N
+        traits = context.traits[gemm.rhs]
+        is_along_n = get_vector_axis(gemm.strategy) == VectorAxis.N
         if not gemm.prepacked_b.width or scratch.unpack_offset != IN_PLACE:
             mask |= 1 << traits.interleave_slot if context.k_pack > 1 and is_along_n else copy | 1 << traits.copy_slot
         mask |= pack | context.prepacked.unpack_kernel_mask

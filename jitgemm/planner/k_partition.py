@@ -16,15 +16,24 @@ _MAX_SPLIT_K_MATRICES = 16  # a larger batch has enough tasks
 @jitable
 def _has_long_strided_k(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether a tile reads a cache line of A per element of K, and the result is small enough to be revisited."""
-    m, n, k, tuning = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, context.tuning
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    tuning = context.tuning
     is_strided = abs(gemm.k_axis.strides[gemm.lhs]) >= CACHE_LINE_BYTES and not gemm.prepacked_b.width
     return is_strided and k > tuning.max_kc and m * n * context.acc_bytes <= tuning.nominal_l2_bytes // 2
 
 
 @jitable
 def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
-    m, n, k, params, tasks = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, gemm.params, gemm.tasks
-    tuning, granularity, is_stream = context.tuning, context.k_granularity, gemm.strategy == Strategy.STREAM
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    params = gemm.params
+    tasks = gemm.tasks
+    tuning = context.tuning
+    granularity = context.k_granularity
+    is_stream = gemm.strategy == Strategy.STREAM
     is_along_batch = get_vector_axis(gemm.strategy) == VectorAxis.BATCH
     if gemm.strategy == Strategy.DOT:
         granularity = context.lane_count * context.k_pack
@@ -37,7 +46,8 @@ def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
     else:
         max_kc = (tuning.max_strided_kc if _has_long_strided_k(gemm, context) else tuning.max_kc) * context.k_pack
     params.k = compute_block_size(k, max_kc, granularity)
-    tasks.split_k_size, tasks.split_k_count = k, 1
+    tasks.split_k_size = k
+    tasks.split_k_count = 1
 
     can_split = context.capabilities.can_split_k != 0 and not is_along_batch and params.k != k
     result_bytes = gemm.matrix_count * m * n * context.acc_bytes

@@ -16,7 +16,9 @@ from jitgemm.targets import CACHE_LINE_BYTES
 @jitable
 def choose_placement(gemm: GemmDescriptor, context: KernelContext, is_specialized: bool) -> None:
     """Set each scratch offset to IN_PLACE, or provisionally to 0, and choose how the epilogue runs."""
-    vector_axis, a_traits, b_traits = get_vector_axis(gemm.strategy), context.traits[gemm.lhs], context.traits[gemm.rhs]
+    vector_axis = get_vector_axis(gemm.strategy)
+    a_traits = context.traits[gemm.lhs]
+    b_traits = context.traits[gemm.rhs]
     out_axis = gemm.n_axis
     if vector_axis == VectorAxis.BATCH:
         out_axis = gemm.batch_axes[0]
@@ -41,7 +43,7 @@ def choose_placement(gemm: GemmDescriptor, context: KernelContext, is_specialize
     is_acc_in_place = is_acc_in_place and gemm.tasks.split_k_count == 1 and gemm.strategy != Strategy.STREAM
 
     is_epilogue_required = context.capabilities.required_kernel_mask >> KernelSlot.EPILOGUE & 1
-    gemm.has_epilogue = gemm.has_scaling | gemm.has_c | context.has_activation | is_epilogue_required
+    gemm.has_epilogue = gemm.has_scaling | gemm.has_c | context.has_activation | is_epilogue_required != 0
     gemm.has_fused_epilogue = False
     if gemm.has_epilogue and not is_epilogue_required:
         is_b_native = b_traits.is_native != 0 or not is_b_in_place
@@ -76,7 +78,8 @@ def _can_fuse_epilogue(gemm: GemmDescriptor, context: KernelContext) -> bool:
 
 @jitable
 def _is_a_usable_in_place(gemm: GemmDescriptor, context: KernelContext) -> bool:
-    k, batch_axis = gemm.k_axis.size, gemm.batch_axes[0]
+    k = gemm.k_axis.size
+    batch_axis = gemm.batch_axes[0]
     if context.k_alignment > 1:
         return is_contiguous(gemm.k_axis, context, gemm.lhs) and k % context.k_alignment == 0
     if batch_axis.size >= 4 and is_contiguous(batch_axis, context, gemm.lhs) and gemm.m_axis.size * k > 64:
@@ -88,7 +91,10 @@ def _is_a_usable_in_place(gemm: GemmDescriptor, context: KernelContext) -> bool:
 
 @jitable
 def _is_b_usable_in_place(gemm: GemmDescriptor, context: KernelContext) -> bool:
-    m, n, traits, tuning = gemm.m_axis.size, gemm.n_axis.size, context.traits[gemm.rhs], context.tuning
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    traits = context.traits[gemm.rhs]
+    tuning = context.tuning
     if gemm.prepacked_b.width:
         return m <= context.prepacked.max_in_place_rows and is_prepacked_b_readable(gemm, context)
     if context.k_pack > 1 or not is_contiguous(gemm.n_axis, context, gemm.rhs):

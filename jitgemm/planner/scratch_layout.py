@@ -16,7 +16,8 @@ from jitgemm.targets import CACHE_LINE_BYTES
 @jitable
 def compute_scratch_layout(gemm: GemmDescriptor, context: KernelContext) -> None:
     params, scratch = gemm.params, gemm.scratch
-    scratch.size, scratch.unpack_offset = 0, IN_PLACE
+    scratch.size = 0
+    scratch.unpack_offset = IN_PLACE
     if scratch.a_offset == IN_PLACE:
         set_view_strides(params.a, gemm, gemm.lhs, gemm.m_axis, gemm.k_axis)
     else:
@@ -90,35 +91,46 @@ def _is_column_major(operand: int, row_axis: Axis, col_axis: Axis) -> bool:
 
 @jitable
 def _set_packed_a_strides(gemm: GemmDescriptor, context: KernelContext) -> int:
-    params, a, itemsize = gemm.params, gemm.params.a, context.packed_element_bytes
-    is_column_major, vector_axis = _is_column_major(gemm.lhs, gemm.m_axis, gemm.k_axis), get_vector_axis(gemm.strategy)
+    params = gemm.params
+    a = gemm.params.a
+    itemsize = context.packed_element_bytes
+    is_column_major = _is_column_major(gemm.lhs, gemm.m_axis, gemm.k_axis)
+    vector_axis = get_vector_axis(gemm.strategy)
     if vector_axis == VectorAxis.BATCH:
         return _set_batch_last_strides(a, gemm, context, params.m, params.k, is_column_major)
     # Once a column-major row block exceeds the L1 cache, each panel of B would fetch a line of it per element of K.
     needs_transpose = params.n > params.nr and params.m * params.k * itemsize > context.tuning.l1_bytes
     if is_column_major and not needs_transpose and vector_axis == VectorAxis.N and context.k_alignment == 1:
-        a.row_stride, a.col_stride = itemsize, _pad_stride(params.m * itemsize, context)
+        a.row_stride = itemsize
+        a.col_stride = _pad_stride(params.m * itemsize, context)
         return _set_batch_stride(a, gemm, gemm.lhs, params.k * a.col_stride)
-    a.row_stride, a.col_stride = _pad_stride(round_up(params.k, context.k_alignment) * itemsize, context), itemsize
+    a.row_stride = _pad_stride(round_up(params.k, context.k_alignment) * itemsize, context)
+    a.col_stride = itemsize
     return _set_batch_stride(a, gemm, gemm.lhs, params.m * a.row_stride)
 
 
 @jitable
 def _set_packed_b_strides(gemm: GemmDescriptor, context: KernelContext, is_unpacked_to_panels: bool) -> int:
-    params, b, itemsize = gemm.params, gemm.params.b, context.packed_element_bytes
-    vector_axis, is_plain = get_vector_axis(gemm.strategy), context.k_pack == 1 and not is_unpacked_to_panels
+    params = gemm.params
+    b = gemm.params.b
+    itemsize = context.packed_element_bytes
+    vector_axis = get_vector_axis(gemm.strategy)
+    is_plain = context.k_pack == 1 and not is_unpacked_to_panels
     if vector_axis == VectorAxis.BATCH:
         is_column_major = _is_column_major(gemm.rhs, gemm.k_axis, gemm.n_axis)
         size = _set_batch_last_strides(b, gemm, context, params.k, params.n, is_column_major)
     elif vector_axis == VectorAxis.K:
-        b.row_stride, b.col_stride = itemsize, _pad_stride(params.k * itemsize, context)
+        b.row_stride = itemsize
+        b.col_stride = _pad_stride(params.k * itemsize, context)
         size = _set_batch_stride(b, gemm, gemm.rhs, params.n * b.col_stride)
     elif is_plain and 2 * params.k <= context.tuning.short_k and params.n > params.nr:  # one copy for all panels
-        b.row_stride, b.col_stride = _pad_stride(params.n * itemsize, context), itemsize
+        b.row_stride = _pad_stride(params.n * itemsize, context)
+        b.col_stride = itemsize
         size = _set_batch_stride(b, gemm, gemm.rhs, params.k * b.row_stride)
     else:
         width = params.nr if is_plain and params.nr < context.lane_count else round_up(params.nr, context.lane_count)
-        b.row_stride, b.col_stride = width * itemsize, context.k_pack * itemsize
+        b.row_stride = width * itemsize
+        b.col_stride = context.k_pack * itemsize
         params.panel_stride = round_up(params.k, context.k_alignment) * b.row_stride
         return _set_batch_stride(b, gemm, gemm.rhs, ceil_div(params.n, params.nr) * params.panel_stride)
     params.panel_stride = params.nr * b.col_stride
@@ -128,10 +140,12 @@ def _set_packed_b_strides(gemm: GemmDescriptor, context: KernelContext, is_unpac
 @jitable
 def _set_buffer_strides(gemm: GemmDescriptor, context: KernelContext) -> int:
     """Return the size of the accumulators of one row block."""
-    params, acc = gemm.params, gemm.params.acc
+    params = gemm.params
+    acc = gemm.params.acc
     if get_vector_axis(gemm.strategy) == VectorAxis.BATCH:
         return _set_batch_last_strides(acc, gemm, context, params.m, params.n, False)
-    acc.row_stride, acc.col_stride = params.n * context.acc_bytes, context.acc_bytes
+    acc.row_stride = params.n * context.acc_bytes
+    acc.col_stride = context.acc_bytes
     if params.k < gemm.k_axis.size or gemm.tasks.n_block_count > 1:  # the epilogue's vectors must end with the rows
         acc.row_stride = _pad_stride(round_up(acc.row_stride, context.lane_count * context.acc_bytes), context)
     acc.batch_stride = params.m * acc.row_stride if params.batch_size > 1 else 0

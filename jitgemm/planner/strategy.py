@@ -52,7 +52,8 @@ def choose_strategy(gemm: GemmDescriptor, context: KernelContext, is_specialized
     )
     if is_latency_bound or _is_dot_profitable(gemm, context, m, gemm.n_axis, gemm.rhs):
         return Strategy.DOT
-    has_contiguous_rows, tuning = is_contiguous(gemm.n_axis, context, gemm.rhs), context.tuning
+    has_contiguous_rows = is_contiguous(gemm.n_axis, context, gemm.rhs)
+    tuning = context.tuning
     if _is_tiny_batch(gemm, context):
         is_b_readable = has_contiguous_rows or is_gathering_profitable(gemm, context)
         is_outer_faster = is_specialized and is_b_readable and k * m <= tuning.max_batch_kc * n
@@ -86,7 +87,11 @@ def _can_vectorize_batch(gemm: GemmDescriptor, context: KernelContext) -> bool:
 def _is_batch_contiguous(gemm: GemmDescriptor, context: KernelContext) -> bool:
     if not _can_vectorize_batch(gemm, context):
         return False
-    m, n, k, axis, tuning = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, gemm.batch_axes[0], context.tuning
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    axis = gemm.batch_axes[0]
+    tuning = context.tuning
     is_a_contiguous, is_b_contiguous = is_contiguous(axis, context, Operand.A), is_contiguous(axis, context, Operand.B)
     is_a_shared, is_b_shared = axis.strides[Operand.A] == 0, axis.strides[Operand.B] == 0
     if not ((is_a_contiguous and (is_b_contiguous or is_b_shared)) or (is_b_contiguous and is_a_shared)):
@@ -101,7 +106,10 @@ def _is_batch_contiguous(gemm: GemmDescriptor, context: KernelContext) -> bool:
 @jitable
 def _is_transposition_profitable(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Computing the transposed product turns a skinny N into a skinny M."""
-    m, n, k, lane_count = gemm.m_axis.size, gemm.n_axis.size, gemm.k_axis.size, context.lane_count
+    m = gemm.m_axis.size
+    n = gemm.n_axis.size
+    k = gemm.k_axis.size
+    lane_count = context.lane_count
     tiny_dimension = context.tuning.tiny_dimension
     if n >= m:  # a tiny vector times a transposed matrix is that matrix times the vector
         is_short_row = m == 1 and k < lane_count * context.k_pack
@@ -124,7 +132,8 @@ def _is_dot_profitable(
     gemm: GemmDescriptor, context: KernelContext, skinny_dim: int, long_axis: Axis, operand: int
 ) -> bool:
     """`operand` is the one with `long_axis`. Each result ends in a reduction over the lanes, which K must amortize."""
-    k, k_per_vector = gemm.k_axis.size, context.lane_count * context.k_pack
+    k = gemm.k_axis.size
+    k_per_vector = context.lane_count * context.k_pack
     if not is_contiguous(gemm.k_axis, context, operand):
         return False
     if long_axis.size > 1 and is_contiguous(long_axis, context, operand):

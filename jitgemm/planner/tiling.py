@@ -29,7 +29,8 @@ def is_prepacked_b_readable(gemm: GemmDescriptor, context: KernelContext) -> boo
 @jitable
 def set_outer_tile(params: MacrokernelParams, context: KernelContext, m: int, nr: int) -> None:
     """The tile for vectors along N and panels of width `nr`."""
-    params.nr, params.mr = nr, context.tile_row_counts[ceil_div(nr, context.lane_count)]
+    params.nr = nr
+    params.mr = context.tile_row_counts[ceil_div(nr, context.lane_count)]
     if params.mr < m <= 2 * MEDIUM_TILE_ROWS:  # a tail tile of one or two rows would be bound by latency
         params.mr = min(params.mr, MEDIUM_TILE_ROWS)
     params.max_panel_span = (
@@ -39,10 +40,13 @@ def set_outer_tile(params: MacrokernelParams, context: KernelContext, m: int, nr
 
 @jitable
 def choose_tile(gemm: GemmDescriptor, context: KernelContext) -> None:
-    params, vector_axis, n = gemm.params, get_vector_axis(gemm.strategy), gemm.n_axis.size
+    params = gemm.params
+    vector_axis = get_vector_axis(gemm.strategy)
+    n = gemm.n_axis.size
     params.max_panel_span = 1
     if vector_axis == VectorAxis.K:
-        params.mr, params.nr = context.dot_mr, context.dot_nr if n > 2 else 1
+        params.mr = context.dot_mr
+        params.nr = context.dot_nr if n > 2 else 1
     elif vector_axis == VectorAxis.BATCH:
         params.mr, params.nr = context.batch_mr, context.batch_nr
     else:
@@ -56,10 +60,8 @@ def choose_tile(gemm: GemmDescriptor, context: KernelContext) -> None:
 def choose_loop_order(gemm: GemmDescriptor, context: KernelContext, is_specialized: bool) -> None:
     """A tile loop should be long, keep the operand that it reuses in the cache, and write few streams of results."""
     params, tuning = gemm.params, context.tuning
-    row_tile_count, col_tile_count = (
-        ceil_div(params.m, params.mr),
-        ceil_div(params.n, params.nr * params.max_panel_span),
-    )
+    row_tile_count = ceil_div(params.m, params.mr)
+    col_tile_count = ceil_div(params.n, params.nr * params.max_panel_span)
     params.max_batch_tiles = params.batch_size
     if row_tile_count * col_tile_count > 1:
         matrix_bytes = (params.m * params.k + params.k * params.n + params.m * params.n) * context.acc_bytes

@@ -65,7 +65,8 @@ def parallel_for(
     first_task = 0
     for index in range(team.size):
         partition = team.partitions[index]
-        partition.next, partition.stop = first_task, task_count * (index + 1) // team.size
+        partition.next = first_task
+        partition.stop = task_count * (index + 1) // team.size
         first_task = partition.stop
     if team.size == 1:
         run_worker(team, 0)
@@ -76,7 +77,10 @@ def parallel_for(
 @jitable
 def run_worker(team: ThreadTeam, index: int) -> None:
     worker = stack_allocate(Worker)
-    worker.team, worker.argument, worker.index, worker.exhausted_count = get_address(team), team.argument, index, 0
+    worker.team = get_address(team)
+    worker.argument = team.argument
+    worker.index = index
+    worker.exhausted_count = 0
     call_function(team.function, get_address(worker))
 
 

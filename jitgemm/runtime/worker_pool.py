@@ -91,11 +91,15 @@ POOL, _get_pool = define_global("jitgemm_worker_pool", WorkerPool)
 
 @jitable
 def launch_team(team_address: int) -> int:
-    team, pool = cast_to_struct(ThreadTeam, team_address), _get_pool()
+    team = cast_to_struct(ThreadTeam, team_address)
+    pool = _get_pool()
     if atomic_exchange(get_field_address(pool, "is_busy"), 1):
         run_worker(team, 0)
         return 0
-    pool.team, pool.team_size, pool.fp_mode, pool.fp_flags = team_address, team.size, get_fp_mode(), 0
+    pool.team = team_address
+    pool.team_size = team.size
+    pool.fp_mode = get_fp_mode()
+    pool.fp_flags = 0
     pool.caller_cpu = get_current_cpu()
     atomic_add(get_field_address(pool, "launch_state"), _NEXT_LAUNCH + _IS_OPEN)
     is_burst = read_clock() - pool.last_launch_time < _POLL_NANOSECONDS // 2
@@ -132,7 +136,9 @@ def _wake_launchers(pool: WorkerPool, worker_count: int) -> None:
     for index in range(worker_count // workers_per_launcher):
         launcher = pool.launchers[index]
         if launcher.worker_count < workers_per_launcher:
-            launcher.first_worker, launcher.worker_count, launcher.is_closing = index + 1, workers_per_launcher, True
+            launcher.first_worker = index + 1
+            launcher.worker_count = workers_per_launcher
+            launcher.is_closing = True
         if launcher.lock == 0:
             _start_launcher(launcher, _run_launcher, _poll_for_teams)
         elif launcher.is_blocked and atomic_exchange(get_field_address(launcher, "is_blocked"), 0):
@@ -152,9 +158,11 @@ def _start_launcher(
 
 @jitable
 def _run_launcher(launcher_address: int) -> int:
-    launcher, pool = cast_to_struct(LauncherThread, launcher_address), _get_pool()
+    launcher = cast_to_struct(LauncherThread, launcher_address)
+    pool = _get_pool()
     while not pool.is_stopping:
-        launcher.is_closing, worker_count = False, launcher.worker_count
+        launcher.is_closing = False
+        worker_count = launcher.worker_count
         if worker_count > 1:
             call_function(pool.prange_function, launcher_address)
         else:
@@ -193,7 +201,8 @@ def _poll_for_teams(worker_index: int) -> int:
     pool = _get_pool()
     launcher = pool.launchers[0 if pool.prange_function else worker_index - 1]
     closing_flag = get_field_address(launcher, "is_closing")
-    last_launch, idle_start_time = -1, read_clock()
+    last_launch = -1
+    idle_start_time = read_clock()
     while not load_acquire(closing_flag):
         state = load_acquire(get_field_address(pool, "launch_state"))
         if state // _NEXT_LAUNCH != last_launch:

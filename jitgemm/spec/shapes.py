@@ -90,7 +90,8 @@ def _overlaps_itself(layout: Layout) -> bool:
     if 0 in layout.shape:
         return False
     axes = sorted((abs(stride), size) for stride, size in zip(layout.strides, layout.shape, strict=True) if size > 1)
-    extent, interleaved_count = layout.itemsize, 0
+    extent = layout.itemsize
+    interleaved_count = 0
     for count, (stride, size) in enumerate(axes, 1):
         if stride < layout.itemsize:
             return True

@@ -50,7 +50,8 @@ def parse_subscripts(subscripts: str, ranks: tuple[int, ...]) -> Subscripts:
             if output.count(label) > 1:
                 raise ValueError(f"the output of {_quote(subscripts)} repeats the label {label!r}")
     else:
-        before, after = "", "".join(sorted(x for x in all_labels if len(x) == 1 and inputs.count(x) == 1))
+        before = ""
+        after = "".join(sorted(x for x in all_labels if len(x) == 1 and inputs.count(x) == 1))
     output_labels = (*before, *ellipsis_labels, *after)
     if len(output_labels) > MAX_RANK:
         raise ValueError(
@@ -88,7 +89,8 @@ def bind_label_sizes(subscripts: Subscripts, shapes: Sequence[Shape]) -> dict[st
                 raise ValueError(f"the label {label!r} is repeated in {name} with sizes {own_sizes[label]} and {size}")
         for label, size in own_sizes.items():
             if sizes.get(label, 1) == 1:
-                sizes[label], origins[label] = size, f"{name} of shape {shape}"
+                sizes[label] = size
+                origins[label] = f"{name} of shape {shape}"
             elif size not in (1, sizes[label]):
                 axis = f"the label {label!r}" if len(label) == 1 else "a batch axis"
                 raise ValueError(

@@ -71,11 +71,9 @@ def get_matmul_integer_variants(
 
 def get_qlinear_matmul_variants(a: np.ndarray, b: np.ndarray, *parameters: np.ndarray) -> Iterator[Variant]:
     a_zero_point, b_zero_point, y_zero_point, a_scale, b_scale, y_scale = parameters
-    multiply, scale, limits = (
-        _make_float32_matmul(a, b, a_zero_point, b_zero_point),
-        a_scale * b_scale / y_scale,
-        np.iinfo(y_zero_point.dtype),
-    )
+    multiply = _make_float32_matmul(a, b, a_zero_point, b_zero_point)
+    scale = a_scale * b_scale / y_scale
+    limits = np.iinfo(y_zero_point.dtype)
     yield (
         "through float32",
         lambda: np.rint(multiply() * scale + y_zero_point).clip(limits.min, limits.max).astype(y_zero_point.dtype),
@@ -106,7 +104,8 @@ def get_contraction_variants(subscripts: str, *operands: np.ndarray) -> Iterator
 
 def get_gather_variants(a: np.ndarray, b: np.ndarray, indices: np.ndarray) -> Iterator[Variant]:
     def multiply_sorted() -> np.ndarray:
-        order, out = indices.argsort(), np.empty((*a.shape[:2], b.shape[2]), a.dtype)
+        order = indices.argsort()
+        out = np.empty((*a.shape[:2], b.shape[2]), a.dtype)
         rows = _multiply_groups(a[order].reshape(-1, a.shape[2]), b, a.shape[1] * np.bincount(indices, None, len(b)))
         out[order] = rows.reshape(out.shape)
         return out

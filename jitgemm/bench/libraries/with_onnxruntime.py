@@ -45,7 +45,8 @@ def _make_session_call(
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
     model.opset_import.append(helper.make_opsetid(_CONTRIB_DOMAIN, 1))
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = get_num_threads(), _LOG_SEVERITY_FATAL
+    options.intra_op_num_threads = get_num_threads()
+    options.log_severity_level = _LOG_SEVERITY_FATAL
     options.add_session_config_entry("session.x64quantprecision", "1" if exact else "0")
     run = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"]).run
     return lambda: run(["y"], feeds)[0]
@@ -68,7 +69,8 @@ def get_einsum_variants(a: np.ndarray, b: np.ndarray, subscripts: str) -> Iterat
 
 
 def _get_quantized_variants(op_type: str, **operands: np.ndarray) -> Iterator[Variant]:
-    node, has_mixed_signs = helper.make_node(op_type, list(operands), "y"), operands["a"].dtype != operands["b"].dtype
+    node = helper.make_node(op_type, list(operands), "y")
+    has_mixed_signs = operands["a"].dtype != operands["b"].dtype
     inputs = {name: operands.pop(name) for name in ("a" if operands["b"].ndim == 2 else "ab")}
     yield op_type, _make_session_call([node], inputs, operands)
     if has_mixed_signs:  # by default mixed-sign accumulation saturates on some CPUs
@@ -114,7 +116,8 @@ def get_attention_variants(query: np.ndarray, key: np.ndarray, value: np.ndarray
 
 def get_weight_only_variants(a: np.ndarray, codes: np.ndarray, scale: np.ndarray, bits: int) -> Iterator[Variant]:
     """The default `accuracy_level` keeps the activations in float32."""
-    (k, n), blocks = codes.shape, codes.T.reshape(codes.shape[1], len(scale), -1)
+    (k, n) = codes.shape
+    blocks = codes.T.reshape(codes.shape[1], len(scale), -1)
     node = helper.make_node(
         "MatMulNBits", "abs", "y", domain=_CONTRIB_DOMAIN, K=k, N=n, bits=bits, block_size=blocks.shape[2]
     )

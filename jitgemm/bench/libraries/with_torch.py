@@ -43,7 +43,8 @@ def get_qlinear_matmul_variants(a: np.ndarray, b: np.ndarray, *parameters: np.nd
     """Yield the op that PyTorch's compiler emits for a quantized linear layer. It supports int8 weights only."""
     if b.ndim == 2 and b.dtype == np.int8:
         a_zero_point, b_zero_point, y_zero_point, a_scale, b_scale, y_scale = parameters
-        ops, x = torch.ops.onednn, _as_tensor(a)
+        ops = torch.ops.onednn
+        x = _as_tensor(a)
         weights = (
             ops.qlinear_prepack(_as_tensor(b.T.copy()), x.shape),
             _as_tensor(b_scale),
@@ -76,7 +77,9 @@ def get_gather_variants(*operands: np.ndarray) -> Iterator[Variant]:
 
 
 def get_grouped_variants(a: np.ndarray, b: np.ndarray, group_sizes: np.ndarray) -> Iterator[Variant]:
-    x, weights, offsets = _as_tensor(a), _as_tensor(b), _as_tensor(group_sizes.cumsum(dtype=np.int32))
+    x = _as_tensor(a)
+    weights = _as_tensor(b)
+    offsets = _as_tensor(group_sizes.cumsum(dtype=np.int32))
 
     def multiply_groups() -> torch.Tensor:
         out = x.new_empty(len(a), b.shape[2])
@@ -90,16 +93,19 @@ def get_grouped_variants(a: np.ndarray, b: np.ndarray, group_sizes: np.ndarray) 
 
 
 def get_attention_variants(query: np.ndarray, key: np.ndarray, value: np.ndarray, is_causal: bool) -> Iterator[Variant]:
-    attend, (q, k, v) = torch.nn.functional.scaled_dot_product_attention, map(_as_tensor, (query, key, value))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    (q, k, v) = map(_as_tensor, (query, key, value))
     yield "scaled_dot_product_attention", lambda: attend(q, k, v, is_causal=is_causal, enable_gqa=True)
     if q.shape[1] != k.shape[1] and not is_causal:
         yield "query heads folded", lambda: attend(q.view(*k.shape[:2], -1, q.shape[3]), k, v).reshape(q.shape)
 
 
 def get_weight_only_variants(a: np.ndarray, codes: np.ndarray, scale: np.ndarray, bits: int) -> Iterator[Variant]:
-    x, weights = _as_tensor(a), _as_tensor(dequantize_weights(codes, scale, bits))
+    x = _as_tensor(a)
+    weights = _as_tensor(dequantize_weights(codes, scale, bits))
     yield "dequantized beforehand", lambda: x @ weights
     if bits == 4:
         packed = torch._convert_weight_to_int4pack_for_cpu(_as_tensor(codes.T.astype(np.int32, order="C")), 1)
-        block_size, scales_and_offsets = len(codes) // len(scale), _as_tensor(np.stack([scale, 0 * scale], -1))
+        block_size = len(codes) // len(scale)
+        scales_and_offsets = _as_tensor(np.stack([scale, 0 * scale], -1))
         yield "int4pack", lambda: torch._weight_int4pack_mm_for_cpu(x, packed, block_size, scales_and_offsets)

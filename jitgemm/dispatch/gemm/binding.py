@@ -41,8 +41,11 @@ class ResultLayout(Struct):
 def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -> int:
     """Return a Status. `request.context` and the per-request flags must be set."""
     flags, operands = request.flags, request.operands
-    gemm.context, gemm.operand_count, gemm.batch_rank = request.context, request.operand_count, 0
-    gemm.prepacked_b, gemm.is_indexed = request.prepacked_b, False
+    gemm.context = request.context
+    gemm.operand_count = request.operand_count
+    gemm.batch_rank = 0
+    gemm.prepacked_b = request.prepacked_b
+    gemm.is_indexed = False
     gemm.has_c, gemm.has_scaling = flags & Flag.READS_C != 0, flags & Flag.HAS_SCALING != 0
     gemm.is_symmetric = flags & Flag.SAME_ADDRESS != 0
     reset_axis(gemm.m_axis, gemm.operand_count)
@@ -59,12 +62,15 @@ def bind_request(request: Request, gemm: GemmDescriptor, result: ResultLayout) -
     out = operands[Operand.OUT]
     is_out_absent = out.ndim == ABSENT
     if is_out_absent:
-        out.ndim, out.shape, out.strides = result.ndim, get_address(result.shape), get_address(result.strides)
+        out.ndim = result.ndim
+        out.shape = get_address(result.shape)
+        out.strides = get_address(result.strides)
         out.itemsize = get_context(gemm).traits[Operand.OUT].itemsize
     is_valid = out.ndim == result.ndim
     for axis in range(result.ndim if is_valid else 0):
         is_valid &= get_size(out, axis) == result.shape[axis]
-    last_axis, matrix_rank = gemm.n_axis if has_n_axis else gemm.m_axis, has_m_axis + has_n_axis
+    last_axis = gemm.n_axis if has_n_axis else gemm.m_axis
+    matrix_rank = has_m_axis + has_n_axis
     is_valid = is_valid and _bind_operand(gemm, Operand.OUT, out, 0, gemm.m_axis, last_axis, matrix_rank, False)
     if is_out_absent:
         out.ndim = ABSENT
@@ -152,11 +158,9 @@ def _bind_operand(
     """
     never_inline()
     for index in range(view.ndim):  # from the last axis
-        size, stride, level = (
-            get_size(view, view.ndim - 1 - index),
-            get_stride(view, view.ndim - 1 - index),
-            index - matrix_rank,
-        )
+        size = get_size(view, view.ndim - 1 - index)
+        stride = get_stride(view, view.ndim - 1 - index)
+        level = index - matrix_rank
         if index < view.ndim - first_axis:
             axis = gemm.batch_axes[level] if level >= 0 else outer if index else inner
             if level == gemm.batch_rank:
@@ -167,7 +171,8 @@ def _bind_operand(
             if size != 1:
                 if axis.size != size and not (can_extend and axis.size == 1):
                     return False
-                axis.size, axis.strides[operand] = size, stride
+                axis.size = size
+                axis.strides[operand] = stride
     return True
 
 
@@ -191,8 +196,10 @@ def _bind_parameter(gemm: GemmDescriptor, operand: int, view: ArrayView) -> bool
 @jitable
 def _compute_result_layout(gemm: GemmDescriptor, result: ResultLayout, has_m_axis: bool, has_n_axis: bool) -> bool:
     """Return False if the result's rank or size exceeds what an ndarray can have."""
-    matrix_rank, stride = has_m_axis + has_n_axis, get_context(gemm).traits[Operand.OUT].itemsize
-    result.ndim, result.size = gemm.batch_rank + matrix_rank, 1
+    matrix_rank = has_m_axis + has_n_axis
+    stride = get_context(gemm).traits[Operand.OUT].itemsize
+    result.ndim = gemm.batch_rank + matrix_rank
+    result.size = 1
     if result.ndim > MAX_RANK:
         return False
     for index in range(result.ndim):  # from the last axis
@@ -201,5 +208,6 @@ def _compute_result_layout(gemm: GemmDescriptor, result: ResultLayout, has_m_axi
         else:
             size = gemm.n_axis.size if index == 0 and has_n_axis else gemm.m_axis.size
         result.shape[result.ndim - 1 - index], result.strides[result.ndim - 1 - index] = size, stride
-        result.size, stride = multiply_saturating(result.size, size), multiply_saturating(stride, size)
+        result.size = multiply_saturating(result.size, size)
+        stride = multiply_saturating(stride, size)
     return stride < _MAX_RESULT_BYTES

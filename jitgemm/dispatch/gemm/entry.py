@@ -48,7 +48,8 @@ PLAN_CACHE, _get_plan_cache = define_table("jitgemm_plan_cache", _CachedPlan, _C
 @jitable
 def run_gemm(request_address: int) -> int:
     request = cast_to_struct(Request, request_address)
-    site, a = cast_to_struct(CallSite, request.site), request.operands[Operand.A]
+    site = cast_to_struct(CallSite, request.site)
+    a = request.operands[Operand.A]
     request.context = site.context
     if site.small_k_context != site.context:
         k_axis = find_k_axis(request, Operand.A)
@@ -74,10 +75,12 @@ def _has_fixed_shape(request: Request, site: CallSite) -> bool:
 
 @jitable
 def _classify_scalars(request: Request) -> int:
-    has_c, scalars = request.operands[Operand.C].ndim != ABSENT, request.operands[Operand.SCALARS]
+    has_c = request.operands[Operand.C].ndim != ABSENT
+    scalars = request.operands[Operand.SCALARS]
     if scalars.ndim == ABSENT:
         return Flag.READS_C if has_c else 0
-    alpha, beta = scalars.data, scalars.data + _SCALAR_BYTES
+    alpha = scalars.data
+    beta = scalars.data + _SCALAR_BYTES
     reads_c = has_c and (load_word(beta) | load_word(beta + 8)) << 1 != 0
     has_scaling = not _is_one(alpha) or (reads_c and not _is_one(beta))
     return (Flag.READS_C if reads_c else 0) | (Flag.HAS_SCALING if has_scaling else 0)
@@ -109,7 +112,8 @@ def _run_planned_gemm(request: Request) -> int:
 
 @jitable
 def _plan_request(request: Request, plan: PlannedGemm) -> int:
-    request.plan, context = get_address(plan), cast_to_struct(KernelContext, request.context)
+    request.plan = get_address(plan)
+    context = cast_to_struct(KernelContext, request.context)
     return require_kernels(request, 1 << KernelSlot.PLANNER) or call_kernel(
         context, KernelSlot.PLANNER, get_address(request)
     )
@@ -120,7 +124,8 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
     always_inline()
     gemm = plan.gemm
     args = stack_allocate(GemmArgs)
-    request.result_ndim, request.result_shape = plan.result.ndim, get_address(plan.result.shape)
+    request.result_ndim = plan.result.ndim
+    request.result_shape = get_address(plan.result.shape)
     if plan.result.size == 0:
         return begin_work(request, 0, 1)
     status = begin_work(request, gemm.cycles, gemm.tasks.thread_count)
@@ -137,12 +142,11 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
     if require_kernels(request, gemm.kernel_mask):
         return Status.MISSING_KERNELS
 
-    context, start_time = get_context(gemm), read_clock() if plan.counts_time else 0
-    args.descriptor, args.first_scratch_slot, args.is_out_of_memory = (
-        get_address(gemm),
-        request.first_scratch_slot,
-        False,
-    )
+    context = get_context(gemm)
+    start_time = read_clock() if plan.counts_time else 0
+    args.descriptor = get_address(gemm)
+    args.first_scratch_slot = request.first_scratch_slot
+    args.is_out_of_memory = False
     if gemm.is_direct:
         params = stack_allocate(MacrokernelParams)
         copy_struct(params, gemm.params)
@@ -159,7 +163,8 @@ def _execute_plan(request: Request, plan: PlannedGemm) -> int:
 @jitable
 def _count_time(request: Request, plan: PlannedGemm, nanoseconds: int) -> None:
     """Once a shape's time exceeds its threshold, leave its plan for the next Python caller to specialize."""
-    statistics, state = get_statistics(plan.signature), get_specialization_state()
+    statistics = get_statistics(plan.signature)
+    state = get_specialization_state()
     statistics.elapsed_nanoseconds += nanoseconds
     if statistics.elapsed_nanoseconds > statistics.threshold_nanoseconds and state.pending_state == 0:
         pending_state = get_field_address(state, "pending_state")

@@ -19,7 +19,10 @@ def get_kernel_name(key: KernelKey, plan: PlannedGemm) -> str:
 def explain_plan(key: KernelKey, plan: PlannedGemm) -> list[str]:
     if plan.result.size == 0:
         return ["the result is empty"]
-    gemm, params, tasks, scratch = plan.gemm, plan.gemm.params, plan.gemm.tasks, plan.gemm.scratch
+    gemm = plan.gemm
+    params = plan.gemm.params
+    tasks = plan.gemm.tasks
+    scratch = plan.gemm.scratch
     is_transposed = gemm.lhs != Operand.A
     names = *("ba" if is_transposed else "ab"), "the accumulators"
     offsets = zip(names, (scratch.a_offset, scratch.b_offset, scratch.acc_offset), strict=True)

@@ -28,7 +28,9 @@ def plan_request(request_address: int) -> int:
     """
     request = cast_to_struct(Request, request_address)
     plan = cast_to_struct(PlannedGemm, request.plan)
-    gemm, plan.signature, plan.counts_time = plan.gemm, 0, False
+    gemm = plan.gemm
+    plan.signature = 0
+    plan.counts_time = False
     status = _bind_and_plan(request, plan, False)
     if status != Status.DONE or plan.result.size == 0 or not is_specialization_profitable(gemm, get_context(gemm)):
         return status
@@ -42,7 +44,8 @@ def plan_request(request_address: int) -> int:
         _bind_and_plan(request, plan, False)
     if request.flags & Flag.AUTO_SPECIALIZE:
         if statistics.signature != plan.signature:
-            statistics.signature, statistics.elapsed_nanoseconds = plan.signature, 0
+            statistics.signature = plan.signature
+            statistics.elapsed_nanoseconds = 0
             statistics.threshold_nanoseconds = get_specialization_state().initial_threshold_nanoseconds
         plan.counts_time = statistics.threshold_nanoseconds != NEVER
     return Status.DONE

@@ -51,10 +51,12 @@ class GemmSite(Site):
         self.on_plan(self.plan_request(request))
 
     def plan_request(self, request: Request, flags: int = 0) -> PlannedGemm:
-        loader, plan = get_loader_of_context(request.context), PlannedGemm()
+        loader = get_loader_of_context(request.context)
+        plan = PlannedGemm()
         loader.load_kernels(1 << KernelSlot.PLANNER)
         run_planner = WordFunction(loader.context.kernel_table[KernelSlot.PLANNER])
-        request.plan, request.flags = ctypes.addressof(plan), request.flags | flags
+        request.plan = ctypes.addressof(plan)
+        request.flags = request.flags | flags
         while status := run_planner(ctypes.addressof(request)):
             request.status = status
             super().resolve_status(request)

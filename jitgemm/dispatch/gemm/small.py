@@ -49,7 +49,9 @@ def try_small_gemm(request: Request, context: KernelContext) -> int:
     a, b, out = request.operands[Operand.A], request.operands[Operand.B], request.operands[Operand.OUT]
     if a.ndim != 2 or b.ndim != 2 or request.flags & _SLOW_FLAGS or not context.has_plain_operands:
         return NOT_SMALL
-    shape, itemsize, k = stack_allocate(_MatrixShape), context.acc_bytes, get_size(a, 1)
+    shape = stack_allocate(_MatrixShape)
+    itemsize = context.acc_bytes
+    k = get_size(a, 1)
     m, n = get_size(a, 0), get_size(b, 1)
     volume_bytes = m * n * k * itemsize
     if not 0 <= (m - 1) | (n - 2) | (k - 1) < MAX_SMALL_DIMENSION or volume_bytes > _MAX_VOLUME_BYTES:
@@ -75,18 +77,25 @@ def try_small_gemm(request: Request, context: KernelContext) -> int:
     if status != Status.DONE:
         return status
     params = stack_allocate(MacrokernelParams)
-    params.batch_size, params.m, params.n, params.k, params.accumulate = 1, m, n, k, False
+    params.batch_size = 1
+    params.m = m
+    params.n = n
+    params.k = k
+    params.accumulate = False
     set_outer_tile(params, context, m, choose_panel_width(context, n))
-    params.panel_stride, params.diagonal, params.a_indices.scale, params.b_indices.scale = (
-        params.nr * itemsize,
-        NO_DIAGONAL,
-        0,
-        0,
-    )
+    params.panel_stride = params.nr * itemsize
+    params.diagonal = NO_DIAGONAL
+    params.a_indices.scale = 0
+    params.b_indices.scale = 0
     params.loop_order = LoopOrder.M if m > params.mr else LoopOrder.N
-    params.a.address, params.a.row_stride, params.a.col_stride = a.data, get_stride(a, 0), get_stride(a, 1)
-    params.b.address, params.b.row_stride = b.data, get_stride(b, 0)
-    params.acc.address, params.acc.row_stride, params.acc.col_stride = out.data, get_stride(out, 0), itemsize
+    params.a.address = a.data
+    params.a.row_stride = get_stride(a, 0)
+    params.a.col_stride = get_stride(a, 1)
+    params.b.address = b.data
+    params.b.row_stride = get_stride(b, 0)
+    params.acc.address = out.data
+    params.acc.row_stride = get_stride(out, 0)
+    params.acc.col_stride = itemsize
     return call_kernel(context, KernelSlot.MACROKERNEL_N, get_address(params))
 
 

@@ -75,7 +75,9 @@ def specialize_pending_plan() -> None:
 
 def _make_spec(key: SpecializationKey) -> KernelSpec:
     """The tiles differ from the generic ones, but the order of each sum does not."""
-    loader, params, width = get_loader_of_context(key.context), key.params, min(key.params.nr, key.params.n)
+    loader = get_loader_of_context(key.context)
+    params = key.params
+    width = min(key.params.nr, key.params.n)
     microkernel = loader.variant.microkernels[KernelSlot(key.macrokernel_slot)].narrow_vectors(width)
     arithmetic, lane_count, mr = microkernel.arithmetic, microkernel.lane_count, params.mr
     if microkernel.vector_axis == VectorAxis.N:
@@ -103,8 +105,11 @@ def _make_spec(key: SpecializationKey) -> KernelSpec:
 
 def _list_tile_widths(params: MacrokernelParams) -> list[int]:
     """As the macrokernel takes them: the most panels that still fit, and last a partial panel."""
-    widths, remaining, width = set(), params.n, params.max_panel_span * params.nr
+    widths = set()
+    remaining = params.n
+    width = params.max_panel_span * params.nr
     while width >= params.nr:
         widths |= {width} if remaining >= width else set()
-        remaining, width = remaining % width, width // 2 if width > params.nr else 0
+        remaining = remaining % width
+        width = width // 2 if width > params.nr else 0
     return sorted(widths | {remaining} - {0})

@@ -90,11 +90,14 @@ def compute_signature(gemm: GemmDescriptor) -> int:
 @jitable
 def find_specialized_macrokernel(plan: PlannedGemm) -> int:
     """Fill `plan.key`, and return the address of the macrokernel that has this key, or 0."""
-    gemm, key, params = plan.gemm, plan.key, plan.key.params
+    gemm = plan.gemm
+    key = plan.key
+    params = plan.key.params
     key.context = gemm.context
     key.macrokernel_slot = gemm.macrokernel_slot
     key.params = gemm.params
-    key.has_k_blocks, params.diagonal = params.k < gemm.k_axis.size, 0 if gemm.is_symmetric else NO_DIAGONAL
+    key.has_k_blocks = params.k < gemm.k_axis.size
+    params.diagonal = 0 if gemm.is_symmetric else NO_DIAGONAL
     params.batch_size, params.max_batch_tiles, params.a_indices.address, params.b_indices.address = 0, 0, 0, 0
     params.a.address, params.b.address, params.acc.address, params.addend.address = 0, 0, 0, 0
     params.a.batch_stride, params.b.batch_stride, params.acc.batch_stride, params.addend.batch_stride = 0, 0, 0, 0

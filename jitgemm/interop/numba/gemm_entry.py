@@ -54,7 +54,8 @@ def get_site_address(
 
 @jitable
 def _handle_request(address: int) -> int:
-    caller, request = cast_to_struct(abi.Request, address), stack_allocate(Request)
+    caller = cast_to_struct(abi.Request, address)
+    request = stack_allocate(Request)
     flags, operands = caller.flags, request.operands
     initialize_request(request, cast_to_struct(abi.DispatchTable, caller.dispatch_table).site)
     request.flags |= (Flag.TRANSPOSE_A if flags & abi.TRANSPOSE_A else 0) | (
@@ -65,7 +66,8 @@ def _handle_request(address: int) -> int:
     set_view(operands[Operand.OUT], caller.out)
     if flags & (abi.HAS_C | abi.SCALES):
         request.operand_count = Operand.C + 1
-        operands[Operand.SCALARS].data, operands[Operand.SCALARS].ndim = get_address(caller.alpha), 0
+        operands[Operand.SCALARS].data = get_address(caller.alpha)
+        operands[Operand.SCALARS].ndim = 0
         operands[Operand.SCALARS].itemsize = 0
         set_view(operands[Operand.C], caller.c)
         if not flags & abi.HAS_C:

@@ -58,7 +58,8 @@ def restore_meminfo(typing_context: Any, value: Any, meminfo_address: Any) -> An
 
 
 def _emit_store_array(context: Any, builder: ir.IRBuilder, struct: Value, array_type: Any, array: Value) -> None:
-    value, rank = context.make_array(array_type)(context, builder, array), array_type.ndim
+    value = context.make_array(array_type)(context, builder, array)
+    rank = array_type.ndim
     fields = {"data": [builder.ptrtoint(value.data, WORD)], "ndim": [WORD(rank)], "itemsize": [value.itemsize]}
     fields |= {name: cgutils.unpack_tuple(builder, getattr(value, name), rank) for name in ("shape", "strides")}
     for name, elements in fields.items():

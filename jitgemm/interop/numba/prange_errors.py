@@ -145,7 +145,8 @@ def _is_in_jitgemm(function: FunctionType) -> bool:
 
 def _refers_to_jitgemm(roots: Iterable[object]) -> bool:
     """Search the functions that `roots`, which are values or Numba types, can call directly or indirectly."""
-    stack, visited = list(roots), set()
+    stack = list(roots)
+    visited = set()
     while stack:
         value = stack.pop()
         if isinstance(value, types.Dispatcher):

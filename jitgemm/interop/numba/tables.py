@@ -23,7 +23,8 @@ def make_table_getter(keys: Sequence[str]) -> Callable[[int], tuple[int, int]]:
     result_type = types.UniTuple(types.int64, 2)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
-        exception, selected = cgutils.alloca_once_value(builder, _INT64(0)), _INT64(0)
+        exception = cgutils.alloca_once_value(builder, _INT64(0))
+        selected = _INT64(0)
         addresses = {key: _emit_table_address(context, builder, key, exception) for key in dict.fromkeys(keys)}
         for index, key in enumerate(keys):
             is_selected = builder.icmp_signed("==", args[0], _INT64(index))
@@ -44,7 +45,8 @@ def _emit_table_address(context: Any, builder: ir.IRBuilder, key: str, exception
     cached_address = builder.module.globals.get(name)
     if cached_address is None:
         cached_address = ir.GlobalVariable(builder.module, _INT64, name)
-        cached_address.linkage, cached_address.initializer = "internal", _INT64(0)
+        cached_address.linkage = "internal"
+        cached_address.initializer = _INT64(0)
     address = cgutils.alloca_once_value(builder, builder.load_atomic(cached_address, "acquire", 8))
     is_unresolved = cgutils.is_null(builder, builder.or_(builder.load(address), builder.load(exception)))
     with builder.if_then(is_unresolved, likely=False):

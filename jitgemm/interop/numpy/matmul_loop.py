@@ -26,7 +26,8 @@ from jitgemm.kernels.context import Operand
 from jitgemm.runtime.cpython import call_python, raise_later
 
 MAX_LOOP_COUNT = 4 * 16  # ufuncs times dtypes
-NO_SITE, FAILED_SITE = 0, -1
+NO_SITE = 0
+FAILED_SITE = -1
 _RUN_LOOP_SYMBOL = "jitgemm_run_ufunc_loop"
 
 

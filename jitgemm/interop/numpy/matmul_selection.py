@@ -47,12 +47,16 @@ def read_layout(layout: LoopLayout, traits: LoopTraits, dimensions: int, steps: 
     always_inline()
     a, b, out = layout.operands[Operand.A], layout.operands[Operand.B], layout.operands[Operand.OUT]
     has_m, has_n = traits.has_m, traits.has_n
-    m, k = _read_optional(dimensions, 1, has_m, 1), load_word(dimensions + 8 * (1 + has_m))
+    m = _read_optional(dimensions, 1, has_m, 1)
+    k = load_word(dimensions + 8 * (1 + has_m))
     n = _read_optional(dimensions, 2 + has_m, has_n, 1)
     a.shape[0] = b.shape[0] = out.shape[0] = load_word(dimensions)
     a.shape[1], a.shape[2], b.shape[1], b.shape[2], out.shape[1], out.shape[2] = m, k, k, n, m, n
-    a.strides[0], b.strides[0], out.strides[0] = load_word(steps), load_word(steps + 8), load_word(steps + 16)
-    a.strides[1], a.strides[2] = _read_optional(steps, 3, has_m, 0), load_word(steps + 8 * (3 + has_m))
+    a.strides[0] = load_word(steps)
+    b.strides[0] = load_word(steps + 8)
+    out.strides[0] = load_word(steps + 16)
+    a.strides[1] = _read_optional(steps, 3, has_m, 0)
+    a.strides[2] = load_word(steps + 8 * (3 + has_m))
     b.strides[1] = load_word(steps + 8 * (4 + has_m))
     b.strides[2] = _read_optional(steps, 5 + has_m, has_n, traits.itemsize)
     out.strides[1] = _read_optional(steps, 5 + has_m + has_n, has_m, 0)

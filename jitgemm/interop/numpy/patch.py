@@ -48,7 +48,8 @@ def patch_numpy() -> AbstractContextManager[object]:
             context.callback(unpatch_numpy)
         for index in range(len(_patched_indices), len(_LOOP_KEYS)):
             loop = LOOP_TABLE.loops[index]
-            loop.site, loop.traits = NO_SITE, _make_traits(*_LOOP_KEYS[index])
+            loop.site = NO_SITE
+            loop.traits = _make_traits(*_LOOP_KEYS[index])
             previous_function_address = ctypes.addressof(loop) + get_field_offset(Loop, "numpy_function")
             _replace_loop(index, loop.entry_point, previous_function_address)
             _patched_indices.append(index)

@@ -56,7 +56,9 @@ class KernelVariant:
     """Owns a variant's arithmetic, tile sizes, and pack, compute and epilogue functions."""
 
     def __init__(self, key: KernelKey) -> None:
-        self.key, self.target, self.result = key, key.target, Element.from_dtype(key.result)
+        self.key = key
+        self.target = key.target
+        self.result = Element.from_dtype(key.result)
         self.elements = {
             Operand.A: replace(Element.from_dtype(key.a), is_conjugated=key.conjugate_a),
             Operand.B: replace(Element.from_dtype(key.b), is_conjugated=key.conjugate_b),
@@ -165,7 +167,8 @@ class KernelVariant:
     @cached_property
     def microkernels(self) -> dict[KernelSlot, Microkernel]:
         """The generic microkernel of each macrokernel slot that exists for this key."""
-        key, along_n = self.key, self.make_microkernel(VectorAxis.N)
+        key = self.key
+        along_n = self.make_microkernel(VectorAxis.N)
         microkernels = {KernelSlot.MACROKERNEL_N: along_n}
         if self._is_b_convertible:
             microkernels[KernelSlot.MACROKERNEL_N_CONVERTING] = replace(along_n, b_element=self.elements[Operand.B])
@@ -175,7 +178,8 @@ class KernelVariant:
                 microkernels[KernelSlot.MACROKERNEL_K_CONVERTING] = replace(along_k, b_element=self.elements[Operand.B])
             if self.arithmetic.k_pack == 1:
                 microkernels[KernelSlot.MACROKERNEL_BATCH] = self.make_microkernel(VectorAxis.BATCH)
-        has_addend, has_relu = key.c is not None, key.activation == "relu"
+        has_addend = key.c is not None
+        has_relu = key.activation == "relu"
         is_fusable = self.result.kind in "fc" and self.is_native(Operand.C) and self.is_native(Operand.OUT)
         if is_fusable and (has_relu or (has_addend and key.activation is None)):
             microkernels[KernelSlot.MACROKERNEL_N_FUSED] = replace(
@@ -199,7 +203,8 @@ class KernelVariant:
 
     def get_cast_chain(self, operand: Operand) -> tuple[Element, ...]:
         """Return the types that an input passes through to the microkernel, or the accumulators to `out`."""
-        arithmetic, element = self.arithmetic, self.elements[operand]
+        arithmetic = self.arithmetic
+        element = self.elements[operand]
         if operand == Operand.C:
             return element, arithmetic.acc_element
         if operand == Operand.OUT:
@@ -222,7 +227,8 @@ class KernelVariant:
     @property
     def _is_b_convertible(self) -> bool:
         """Whether one instruction widens B as the microkernel loads it."""
-        element, packed_element = self.elements[Operand.B], self.arithmetic.b_element
+        element = self.elements[Operand.B]
+        packed_element = self.arithmetic.b_element
         if element.is_half:
             return packed_element == FLOAT32 and not element.is_swapped and self.result in (element, FLOAT32)
         return element in (INT8, UINT8) and packed_element == INT16

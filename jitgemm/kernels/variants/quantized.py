@@ -54,7 +54,9 @@ class QuantizedKernel(KernelVariant):
         return context
 
     def list_specs(self) -> dict[KernelSlot, KernelSpec]:
-        key, a, b = self.key, self.elements[Operand.A], self.elements[Operand.B]
+        key = self.key
+        a = self.elements[Operand.A]
+        b = self.elements[Operand.B]
         a_shift = 0 if not self.flips_sign_bit(Operand.A) else 128 if a == INT8 else -128
         epilogue = RequantizeEpilogue(self.target, a, b, a_shift, self.result, key.c is not None, key.activation)
         specs = {slot: spec for slot, spec in super().list_specs().items() if slot not in _UNUSED_SLOTS}
@@ -79,7 +81,8 @@ class QuantizedKernel(KernelVariant):
 def _is_b_zero_point_zero(gemm: GemmDescriptor, task: TaskState) -> bool:
     if task.params.batch_size > 1 and gemm.batch_axes[0].strides[Operand.B_ZERO]:
         return False
-    address, bits = task.origins[Operand.B_ZERO], 0
+    address = task.origins[Operand.B_ZERO]
+    bits = 0
     stop = address + (task.params.n if gemm.n_axis.strides[Operand.B_ZERO] else 1)
     while address < stop:
         is_word = address + 8 <= stop
@@ -91,28 +94,34 @@ def _is_b_zero_point_zero(gemm: GemmDescriptor, task: TaskState) -> bool:
 @jitable
 def compute_operand_sums(task_address: int) -> int:
     """Row sums of A and column sums of B are products with a matrix of ones, so the macrokernels compute them."""
-    task, params = cast_to_struct(TaskState, task_address), stack_allocate(MacrokernelParams)
+    task = cast_to_struct(TaskState, task_address)
+    params = stack_allocate(MacrokernelParams)
     gemm = cast_to_struct(GemmDescriptor, task.descriptor)
-    context, scratch = get_context(gemm), gemm.scratch
+    context = get_context(gemm)
+    scratch = gemm.scratch
     packed_ones = context.ones_addresses[context.packed_element_bytes]
     if not _is_b_zero_point_zero(gemm, task):  # otherwise Σa is multiplied by zero
         copy_struct(params, task.params)
         params.n, params.max_panel_span, params.b.batch_stride, params.b.row_stride = 1, 1, 0, 0
         params.acc.address = task.scratch_address + scratch.a_sums_offset + _SUM_BYTES * task.row_offset
-        params.acc.batch_stride, params.acc.row_stride = _SUM_BYTES * gemm.tasks.mc, _SUM_BYTES
-        params.b.address, slot = packed_ones, gemm.macrokernel_slot
+        params.acc.batch_stride = _SUM_BYTES * gemm.tasks.mc
+        params.acc.row_stride = _SUM_BYTES
+        params.b.address = packed_ones
+        slot = gemm.macrokernel_slot
         if params.k >= context.lane_count * context.k_pack:
-            params.mr, slot = context.dot_mr, KernelSlot.MACROKERNEL_K
+            params.mr = context.dot_mr
+            slot = KernelSlot.MACROKERNEL_K
         elif scratch.b_offset == IN_PLACE:
             params.b.address = context.ones_addresses[context.traits[Operand.B].itemsize]
         call_kernel(context, slot, get_address(params))
     if task.row_offset == 0 and not gemm.prepacked_b.width:
         copy_struct(params, task.params)
-        params.m, params.a.address, params.a.batch_stride, params.a.col_stride = 1, packed_ones, 0, 0
-        params.acc.address, params.acc.batch_stride = (
-            task.scratch_address + scratch.b_sums_offset,
-            _SUM_BYTES * gemm.params.n,
-        )
+        params.m = 1
+        params.a.address = packed_ones
+        params.a.batch_stride = 0
+        params.a.col_stride = 0
+        params.acc.address = task.scratch_address + scratch.b_sums_offset
+        params.acc.batch_stride = _SUM_BYTES * gemm.params.n
         call_kernel(context, gemm.macrokernel_slot, get_address(params))
     return 0
 
@@ -136,15 +145,17 @@ def build_requantize_epilogue(epilogue: RequantizeEpilogue) -> Callable[[int], i
     apply_epilogue = make_intrinsic(epilogue.apply)
 
     def requantize_row_block(task_address: int) -> int:
-        task, params = cast_to_struct(TaskState, task_address), stack_allocate(RequantizeParams)
-        gemm, block = cast_to_struct(GemmDescriptor, task.descriptor), task.params
+        task = cast_to_struct(TaskState, task_address)
+        params = stack_allocate(RequantizeParams)
+        gemm = cast_to_struct(GemmDescriptor, task.descriptor)
+        block = task.params
         table_address = get_address(stack_allocate(_ColumnTable)) + 63 & -64
-        a_sums, b_sums = (
-            task.scratch_address + gemm.scratch.a_sums_offset,
-            task.scratch_address + gemm.scratch.b_sums_offset,
-        )
-        params.row_count, params.k = block.m, gemm.k_axis.size
-        params.acc.row_stride, params.a_sums.row_stride = block.acc.row_stride, _SUM_BYTES
+        a_sums = task.scratch_address + gemm.scratch.a_sums_offset
+        b_sums = task.scratch_address + gemm.scratch.b_sums_offset
+        params.row_count = block.m
+        params.k = gemm.k_axis.size
+        params.acc.row_stride = block.acc.row_stride
+        params.a_sums.row_stride = _SUM_BYTES
         for matrix in range(block.batch_size):
             col = 0
             while col < block.n:
@@ -153,10 +164,8 @@ def build_requantize_epilogue(epilogue: RequantizeEpilogue) -> Callable[[int], i
                 params.a_sums.address = a_sums + _SUM_BYTES * (matrix * gemm.tasks.mc + task.row_offset)
                 _set_parameter_view(params.b_sums, task, matrix, col, Operand.B_SUMS)
                 if not gemm.prepacked_b.width:
-                    params.b_sums.address, params.b_sums.col_stride = (
-                        b_sums + _SUM_BYTES * (matrix * gemm.params.n + col),
-                        _SUM_BYTES,
-                    )
+                    params.b_sums.address = b_sums + _SUM_BYTES * (matrix * gemm.params.n + col)
+                    params.b_sums.col_stride = _SUM_BYTES
                 _set_parameter_view(params.a_zero_point, task, matrix, col, Operand.A_ZERO)
                 _set_parameter_view(params.b_zero_point, task, matrix, col, Operand.B_ZERO)
                 _set_parameter_view(params.a_scale, task, matrix, col, Operand.A_SCALE)

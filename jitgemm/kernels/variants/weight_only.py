@@ -83,7 +83,8 @@ class BlockQuantizedFormat(PanelFormat):
         """`arrays` are the codes, and the scales and zero points with one row per `block_k` elements of K."""
         codes, scale, zero_point = arrays
         matrix_count, k, n = codes.shape
-        panel_count, block_count = ceil_div(n, width), ceil_div(k, self.block_k)
+        panel_count = ceil_div(n, width)
+        block_count = ceil_div(k, self.block_k)
         panels = allocate_panels((matrix_count, panel_count, block_count), self._block_dtype)
         for index in range(panel_count):
             columns = np.s_[..., index * width : (index + 1) * width]
@@ -124,8 +125,8 @@ class BlockQuantizedFormat(PanelFormat):
             return ((codes - zero_point[:, block_indices]) * scale[:, block_indices]).astype(self.dtype, order="C")
 
     def serialize(self, panels: np.ndarray, shape: Shape) -> tuple[object, ...]:
-        codes, *parameters = self.read_arrays(panels, *get_matrices_shape(shape)[1:])
-        codes = codes.ravel()
+        code_matrices, *parameters = self.read_arrays(panels, *get_matrices_shape(shape)[1:])
+        codes: np.ndarray = code_matrices.ravel()
         if self.bits == 4:
             codes = np.pad(codes, (0, codes.size % 2))
             codes = codes[::2] | codes[1::2] << 4
@@ -153,7 +154,8 @@ class WeightOnlyKernel(KernelVariant):
 
     @cached_property
     def decoder(self) -> WeightDecoder:
-        layout, element = self.key.b_format, self.elements[Operand.B]
+        layout = self.key.b_format
+        element = self.elements[Operand.B]
         assert layout is not None
         if isinstance(layout, BlockQuantizedFormat):
             return BlockDecoder(
@@ -164,11 +166,13 @@ class WeightOnlyKernel(KernelVariant):
     @property
     def _is_readable(self) -> bool:
         """Whether decoded weights need no further conversion. Otherwise they are decoded to rows, and then packed."""
-        b, decoded = self.elements[Operand.B], self.decoder.decoded_element
+        b = self.elements[Operand.B]
+        decoded = self.decoder.decoded_element
         return self.arithmetic.b_element == decoded and (b.is_integer or self.result in (b, decoded))
 
     def create_context(self) -> KernelContext:
-        context, decoder = super().create_context(), self.decoder
+        context = super().create_context()
+        decoder = self.decoder
         context.prepacked = PrepackedTraits(
             is_readable=self._is_readable,
             max_in_place_rows=context.tuning.max_decoded_rows,
@@ -210,23 +214,30 @@ class WeightOnlyKernel(KernelVariant):
 
 
 def build_block_decoder(decoder: WeightDecoder) -> Callable[[int], int]:
-    store_panel, itemsize = make_intrinsic(decoder.store_panel), decoder.decoded_element.itemsize
+    store_panel = make_intrinsic(decoder.store_panel)
+    itemsize = decoder.decoded_element.itemsize
     lane_count = decoder.target.vector_bytes // itemsize
 
     def decode_block(task_address: int) -> int:
         """Decode whole panels: into the packed panels of B if no conversion follows, and otherwise side by side."""
         task = cast_to_struct(TaskState, task_address)
-        gemm, params, rows = cast_to_struct(GemmDescriptor, task.descriptor), task.params, task.unpacked_b
-        panels, k_stride = gemm.prepacked_b, gemm.k_axis.strides[Operand.B]
+        gemm = cast_to_struct(GemmDescriptor, task.descriptor)
+        params = task.params
+        rows = task.unpacked_b
+        panels = gemm.prepacked_b
+        k_stride = gemm.k_axis.strides[Operand.B]
         first_col = task.first_col % panels.width
         panel_count = (first_col + params.n + panels.width - 1) // panels.width
         if gemm.scratch.unpack_offset == IN_PLACE:
-            target, target_stride = task.scratch_address + gemm.scratch.b_offset, params.panel_stride
+            target = task.scratch_address + gemm.scratch.b_offset
+            target_stride = params.panel_stride
             rows.row_stride = params.b.row_stride
         else:
-            target, target_stride = task.scratch_address + gemm.scratch.unpack_offset, panels.width * itemsize
+            target = task.scratch_address + gemm.scratch.unpack_offset
+            target_stride = panels.width * itemsize
             rows.row_stride = panel_count * target_stride + lane_count * itemsize
-        rows.address, rows.col_stride = target + first_col * itemsize, itemsize
+        rows.address = target + first_col * itemsize
+        rows.col_stride = itemsize
         for index in range(panel_count):
             source = params.b.address + index * panels.stride
             store_panel(source, panels.width, params.k, k_stride, target + index * target_stride, rows.row_stride)

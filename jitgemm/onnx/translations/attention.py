@@ -101,9 +101,11 @@ class Attention(Translation):
             raise ValueError("nonpad_kv_seqlen cannot be combined with past_key and past_value")
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        node, attributes = self.node, self.node.attributes
+        node = self.node
+        attributes = self.node.attributes
         node.check_rank(0, operands[0], 3, 4)
-        rank, dtype = operands[0].ndim, np.dtype(operands[0].dtype.type)
+        rank = operands[0].ndim
+        dtype = np.dtype(operands[0].dtype.type)
         for index in (1, 2):
             node.check_rank(index, operands[index], rank)
         if rank == 3 and None in self._head_counts:
@@ -154,7 +156,8 @@ class Attention(Translation):
 
     def _check_shapes(self, query: Shape, key: Shape, value: Shape, rank: int) -> Shape:
         """Return the shape of the output. Unlike `attention`, ONNX does not broadcast the batch."""
-        (batch_size, head_count, length, head_size), key_head_count = query, key[1]
+        (batch_size, head_count, length, head_size) = query
+        key_head_count = key[1]
         is_valid = key[:3] == value[:3] and (key[0], key[3]) == (batch_size, head_size)
         if not is_valid or not key_head_count or head_count % key_head_count:
             raise ValueError(f"as (batch, heads, length, head_size), Q {query}, K {key} and V {value} do not match")
@@ -185,7 +188,8 @@ class Attention(Translation):
             right = 0
         if left < 0 and right < 0 and valid_lengths is None:
             return mask
-        key_positions, query_positions = np.arange(key_count), past_length + np.arange(length)[:, None]
+        key_positions = np.arange(key_count)
+        query_positions = past_length + np.arange(length)[:, None]
         if valid_lengths is not None:
             self.node.check_shape(6, valid_lengths, (batch_size,))
             valid_lengths = valid_lengths[:, None, None, None]
@@ -207,7 +211,8 @@ class Attention(Translation):
         acc_dtype: np.dtype,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the output in `acc_dtype`, and `qk_matmul_output` if the node has it."""
-        attributes, (batch_size, head_count, length, head_size) = self.node.attributes, query.shape
+        attributes = self.node.attributes
+        (batch_size, head_count, length, head_size) = query.shape
         group_shape = batch_size, key.shape[1], head_count // key.shape[1], length
 
         def multiply_heads(a: np.ndarray, b: np.ndarray, alpha: float) -> np.ndarray:
@@ -273,12 +278,14 @@ class MicrosoftAttention(Translation):
                 node.check_rank(index, operands[index], rank)
         if operands[3] is not None and operands[3].ndim not in (1, 2, 3):
             raise UnsupportedError(f"a mask_index of rank {operands[3].ndim} is not supported")
-        dtype, scale = np.dtype(operands[0].dtype.type), node.attributes.get("scale") or None
+        dtype = np.dtype(operands[0].dtype.type)
+        scale = node.attributes.get("scale") or None
         is_causal = bool(node.attributes["unidirectional"])
 
         def run_attention(x: Operands, out: np.ndarray | None) -> Result:
             tokens, weights, bias, mask_index, past, mask, _ = x
-            (batch_size, length, _), col_count = tokens.shape, weights.shape[1]
+            (batch_size, length, _) = tokens.shape
+            col_count = weights.shape[1]
             sizes = self._get_hidden_sizes(col_count)
             node.check_shape(2, bias, (col_count,))
             check_out(out, (batch_size, length, sizes[2]), dtype)
@@ -302,7 +309,8 @@ class MicrosoftAttention(Translation):
             if is_causal and past is not None:
                 mask = _restrict_mask(mask, np.tri(length, key_count, key_count - length, bool))
             result = np.empty((batch_size, length, sizes[2]), dtype) if out is None else out
-            heads, is_kernel_causal = _split_heads(result, head_count), is_causal and past is None
+            heads = _split_heads(result, head_count)
+            is_kernel_causal = is_causal and past is None
             _run_kernel(cache, (query, key, value, mask), scale, is_kernel_causal, heads)
             return _select_outputs(node, [present], result)
 
@@ -334,7 +342,8 @@ class MicrosoftAttention(Translation):
         for index, shape in zip(self.shape_indices, shapes, strict=True):
             self.node.check_shape_rank(index, shape, self._RANKS[index])
         _, projection_flops = super().infer_cost(*shapes[:2])
-        (batch_size, length, _), (query_size, _, value_size) = shapes[0], self._get_hidden_sizes(shapes[1][1])
+        (batch_size, length, _) = shapes[0]
+        (query_size, _, value_size) = self._get_hidden_sizes(shapes[1][1])
         query = _get_head_shape((batch_size, length, query_size), self._head_count)
         key_count = length + (shapes[2][3] if len(shapes) > 2 else 0)
         flops = projection_flops + _count_attention_flops(query, key_count, value_size // self._head_count)

@@ -57,7 +57,9 @@ class BlockQuantizedMatMul(Translation):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         _, fused_bias, activation = self.epilogue
         get_weights = itemgetter(*self.encoded_weight_indices)
-        node, bias_index, bias_shape = self.node, self.bias_index, (self.n,)
+        node = self.node
+        bias_index = self.bias_index
+        bias_shape = (self.n,)
 
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
             bias = fused_bias
@@ -119,7 +121,9 @@ class MatMulNBits(BlockQuantizedMatMul):
 
     def pack_weights(self, *weights: Any) -> Packed:
         data, scales, zero_points, block_indices = weights
-        node, n, bit_count = self.node, self.n, self.node.attributes["bits"]
+        node = self.node
+        n = self.n
+        bit_count = self.node.attributes["bits"]
         block_count = ceil_div(self.k, self.block_size)
         if not data.size:
             raise UnsupportedError("an empty B, which stands for an omitted projection, is not supported")

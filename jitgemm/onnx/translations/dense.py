@@ -41,7 +41,8 @@ class MatMul(Translation):
     fuses_bias_and_activation = True
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        transpose_a, transpose_b = self.transpose_a, self.transpose_b and not is_prepacked
+        transpose_a = self.transpose_a
+        transpose_b = self.transpose_b and not is_prepacked
         alpha, bias, activation = self.epilogue
         alpha *= self.node.attributes.get("alpha", 1.0)
         if alpha == 1 and bias is None and activation is None:
@@ -105,12 +106,15 @@ class Gemm(Translation):
         activation: str | None,
         dtype: np.dtype | None,
     ) -> BoundFunction:
-        node, bias = self.node, self.epilogue.bias
+        node = self.node
+        bias = self.epilogue.bias
         if node.version < 29:
             node.check_rank(0, operands[0], 2)
         node.check_rank(1, operands[1], 2)
-        alpha, beta = node.attributes["alpha"], node.attributes["beta"] if bias is None else 1.0
-        transpose_a, transpose_b = self.transpose_a, self.transpose_b and not is_prepacked
+        alpha = node.attributes["alpha"]
+        beta = node.attributes["beta"] if bias is None else 1.0
+        transpose_a = self.transpose_a
+        transpose_b = self.transpose_b and not is_prepacked
         needs_full_c = node.attributes.get("broadcast") == 0
 
         def run_gemm(x: Operands, out: np.ndarray | None) -> Result:
@@ -154,7 +158,8 @@ class FusedGemm(Gemm):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         if self._activation not in _NUMPY_ACTIVATIONS:
             return self._bind_gemm(cache, operands, is_prepacked, "relu" if self._activation else None, None)
-        dtype, activate = np.dtype(operands[0].dtype.type), _NUMPY_ACTIVATIONS[self._activation][1]
+        dtype = np.dtype(operands[0].dtype.type)
+        activate = _NUMPY_ACTIVATIONS[self._activation][1]
         if dtype.kind != "f":
             raise TypeError(f"activation {self._activation!r} needs floats, but the inputs have type {dtype}")
         multiply = self._bind_gemm(cache, operands, is_prepacked, None, get_accumulator_dtype(dtype))

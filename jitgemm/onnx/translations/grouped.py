@@ -22,7 +22,8 @@ class GroupedMatMul(Translation):
     shape_indices = (0, 1, 2)
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        node, transpose_b = self.node, self.transpose_b and not is_prepacked
+        node = self.node
+        transpose_b = self.transpose_b and not is_prepacked
         for index, rank in enumerate(_RANKS):
             node.check_rank(index, operands[index], rank)
         dtype = np.dtype(operands[0].dtype.type)
@@ -30,8 +31,10 @@ class GroupedMatMul(Translation):
 
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
             tokens, weights, group_indices, bias = x
-            group_count, n = weights.shape[0], weights.shape[1 if transpose_b else 2]
-            selection_count, groups = group_indices.shape[1], group_indices.ravel()
+            group_count = weights.shape[0]
+            n = weights.shape[1 if transpose_b else 2]
+            selection_count = group_indices.shape[1]
+            groups = group_indices.ravel()
             node.check_shape(2, group_indices, (len(tokens), selection_count))
             node.check_shape(3, bias, (group_count, n))
             if groups.size and not 0 <= groups.min() <= groups.max() < group_count:

@@ -71,7 +71,8 @@ class MatMulIntegerToFloat(Translation):
     fuses_bias_and_activation = True
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        node, (_, fused_bias, activation) = self.node, self.epilogue
+        node = self.node
+        (_, fused_bias, activation) = self.epilogue
         is_half = operands[2].dtype.type is np.float16
 
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
@@ -108,10 +109,12 @@ class QGemm(Translation):
             raise UnsupportedError("y_scale and y_zero_point must both be given or both be omitted")
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        node, alpha = self.node, np.float32(self.node.attributes["alpha"])
+        node = self.node
+        alpha = np.float32(self.node.attributes["alpha"])
         node.check_rank(0, operands[0], 2)
         node.check_rank(3, operands[3], 2)
-        transpose_a, transpose_b = self.transpose_a, self.transpose_b and not is_prepacked
+        transpose_a = self.transpose_a
+        transpose_b = self.transpose_b and not is_prepacked
         if transpose_b and not isinstance(operands[3], np.ndarray):
             raise ValueError("transB cannot apply to a Packed B")
 
@@ -119,7 +122,9 @@ class QGemm(Translation):
             a, a_scale, a_zero_point, b, b_scale, b_zero_point, c, y_scale, y_zero_point = x
             node.check_size(1, a_scale, 1)
             node.check_size(2, a_zero_point, 1)
-            a, b, a_scale = a.T if transpose_a else a, b.T if transpose_b else b, np.asarray(alpha * a_scale)
+            a = a.T if transpose_a else a
+            b = b.T if transpose_b else b
+            a_scale = np.asarray(alpha * a_scale)
             bias = None if c is None else np.multiply(c, a_scale * b_scale, dtype=np.float32)
             return qlinear_matmul(
                 a,

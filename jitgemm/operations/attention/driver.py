@@ -161,7 +161,8 @@ def _pad_row(size: int) -> int:
 @jitable
 def _run_tasks(worker_address: int) -> int:
     worker = cast_to_struct(Worker, worker_address)
-    plan, slot = cast_to_struct(_AttentionPlan, worker.argument), ScratchSlot.INTERMEDIATES + worker.index
+    plan = cast_to_struct(_AttentionPlan, worker.argument)
+    slot = ScratchSlot.INTERMEDIATES + worker.index
     row_bytes = plan.query_row_stride + 2 * plan.scores_row_stride + plan.output_row_stride + STATISTICS_BYTES
     scratch = acquire_scratch(slot, plan.positions_per_block * plan.group_size * row_bytes)
     if scratch == 0:
@@ -207,22 +208,24 @@ def _copy_block(
 ) -> None:
     """Copy `heads` to the rows of a scratch buffer, or if `is_store` the other way."""
     copy = stack_allocate(CopyParams)
-    copy.batch_size, copy.row_count, copy.col_count, copy.copy_function = (
-        block.group_size,
-        block.position_count,
-        col_count,
-        function,
-    )
+    copy.batch_size = block.group_size
+    copy.row_count = block.position_count
+    copy.col_count = col_count
+    copy.copy_function = function
     copy.source, copy.target = heads, heads
     rows = copy.source if is_store else copy.target
-    rows.address, rows.batch_stride, rows.row_stride = buffer, row_stride, block.group_size * row_stride
+    rows.address = buffer
+    rows.batch_stride = row_stride
+    rows.row_stride = block.group_size * row_stride
     rows.col_stride = plan.kernels.acc_bytes
     call_function(plan.kernels.copy_dispatch, get_address(copy))
 
 
 @jitable
 def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index: int) -> None:
-    request, kernels, block = cast_to_struct(Request, plan.request), plan.kernels, stack_allocate(SoftmaxBlock)
+    request = cast_to_struct(Request, plan.request)
+    kernels = plan.kernels
+    block = stack_allocate(SoftmaxBlock)
     query, key = request.operands[AttentionOperand.QUERY], request.operands[AttentionOperand.KEY]
     out = request.operands[Operand.OUT]
     row = block.first_row
@@ -231,11 +234,9 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     first_position = (plan.position_block_count - 1 - task_index % plan.position_block_count) * plan.positions_per_block
     position_count = min(plan.positions_per_block, get_trailing_size(out, _LENGTH) - first_position)
     group_size = min(plan.group_size, plan.heads_per_key - group_index % plan.groups_per_key * plan.group_size)
-    row_count, head_size, row.value_size = (
-        position_count * group_size,
-        get_trailing_size(query, _SIZE),
-        get_trailing_size(out, _SIZE),
-    )
+    row_count = position_count * group_size
+    head_size = get_trailing_size(query, _SIZE)
+    row.value_size = get_trailing_size(out, _SIZE)
     key_stop = (
         min(get_trailing_size(key, _LENGTH), first_position + position_count)
         if kernels.is_causal
@@ -245,11 +246,11 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     row.output = scratch + row_count * plan.query_row_stride
     row.scores = row.output + row_count * plan.output_row_stride
     row.mask = row.scores + row_count * plan.scores_row_stride
-    row.statistics, row.scale = (
-        row.mask + row_count * plan.scores_row_stride,
-        request.operands[AttentionOperand.SCALE].data,
-    )
-    block.position_count, block.group_size, block.is_normalizing = position_count, group_size, False
+    row.statistics = row.mask + row_count * plan.scores_row_stride
+    row.scale = request.operands[AttentionOperand.SCALE].data
+    block.position_count = position_count
+    block.group_size = group_size
+    block.is_normalizing = False
     block.scores_row_stride, block.output_row_stride = plan.scores_row_stride, plan.output_row_stride
 
     heads, keys, values = stack_allocate(MatrixView), stack_allocate(MatrixView), stack_allocate(MatrixView)
@@ -258,13 +259,13 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     _select_heads(heads, plan, AttentionOperand.QUERY, group_index, first_position)
     if head_size:
         _copy_block(plan, block, heads, scratch, plan.query_row_stride, head_size, kernels.copy_query, False)
-    child, acc_bytes, first_key = stack_allocate(Request), kernels.acc_bytes, 0
+    child = stack_allocate(Request)
+    acc_bytes = kernels.acc_bytes
+    first_key = 0
     a, b, result = child.operands[Operand.A], child.operands[Operand.B], child.operands[Operand.OUT]
-    a_layout, b_layout, result_layout = (
-        stack_allocate(MatrixLayout),
-        stack_allocate(MatrixLayout),
-        stack_allocate(MatrixLayout),
-    )
+    a_layout = stack_allocate(MatrixLayout)
+    b_layout = stack_allocate(MatrixLayout)
+    result_layout = stack_allocate(MatrixLayout)
     keys_per_block = compute_block_size(key_stop, plan.keys_per_block, 16)
     while first_key < key_stop:
         key_count = min(keys_per_block, key_stop - first_key)
@@ -281,20 +282,20 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
             _select_heads(heads, plan, AttentionOperand.MASK, group_index, first_position)
             heads.address += first_key * heads.col_stride
             _copy_block(plan, block, heads, row.mask, plan.scores_row_stride, key_count, kernels.copy_mask, False)
-        row.key_count, row.is_first_block = key_count, first_key == 0
+        row.key_count = key_count
+        row.is_first_block = first_key == 0
         row.visible_count = first_position + 1 - first_key if kernels.is_causal else key_count
         call_function(kernels.softmax, get_address(block))
 
-        address, itemsize = (
-            values.address + first_key * values.row_stride,
-            request.operands[AttentionOperand.VALUE].itemsize,
-        )
+        address = values.address + first_key * values.row_stride
+        itemsize = request.operands[AttentionOperand.VALUE].itemsize
         set_matrix_view(a, a_layout, row.scores, acc_bytes, row_count, key_count, plan.scores_row_stride, acc_bytes)
         set_matrix_view(b, b_layout, address, itemsize, key_count, row.value_size, values.row_stride, values.col_stride)
         set_matrix_view(
             result, result_layout, row.output, acc_bytes, row_count, row.value_size, plan.output_row_stride, acc_bytes
         )
-        child.operands[Operand.C], child.operands[Operand.SCALARS].ndim = result, ABSENT
+        child.operands[Operand.C] = result
+        child.operands[Operand.SCALARS].ndim = ABSENT
         if not run_subrequest(
             request, child, kernels.accumulating_site if first_key else kernels.output_site, 1, worker_index
         ):

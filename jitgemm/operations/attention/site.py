@@ -35,7 +35,8 @@ class AttentionSite(Site):
         checks_result: bool,
     ) -> None:
         super().__init__(run_attention, policy, len(AttentionOperand), out)
-        target, acc = get_active_target(), get_accumulator_dtype(out)
+        target = get_active_target()
+        acc = get_accumulator_dtype(out)
         self.subsites += [
             get_gemm_site(KernelKey(target, acc, b, acc, acc, c), policy)
             for b, c in ((key, None), (value, None), (value, acc))

@@ -31,7 +31,8 @@ def _count_bytes(tensor: Tensor, sizes: Mapping[str, int]) -> int:
 
 def choose_blocking(contraction: Contraction, out: Tensor) -> tuple[str, int] | None:
     """Return the label and the block size that minimize the memory of the intermediates, if blocking pays."""
-    sizes, candidates = contraction.sizes, list[tuple[int, int, str, int]]()
+    sizes = contraction.sizes
+    candidates = list[tuple[int, int, str, int]]()
     intermediates = [step.out.tensor for step in contraction.steps if step.out.tensor.source is None]
     for label in dict.fromkeys([*out.labels, *sizes]) if intermediates else ():
         blocked_bytes = sum(_count_bytes(x, sizes) for x in intermediates if label in x.strides)
@@ -73,17 +74,20 @@ class EncodedChain:
         """`contraction` is planned for one full block. `sizes` are those of the whole operation."""
         self._arrays: list[np.ndarray] = []
         self._label, self._block_size = blocking or ("", 1)
-        self._sizes, label_size = contraction.sizes, sizes.get(self._label, 0)
+        self._sizes = contraction.sizes
+        label_size = sizes.get(self._label, 0)
         self._last_block_sizes = {**self._sizes, self._label: (label_size - 1) % self._block_size + 1}
         steps = contraction.steps if 0 not in shape else []
         blocked_stop = max((index + 1 for index, step in enumerate(steps) if self._is_blocked(step)), default=0)
         steps = sorted(steps[:blocked_stop], key=self._is_blocked) + steps[blocked_stop:]
-        self._offsets, self._buffer_sizes = dict[Tensor, int](), {Buffer.SHARED: 0, Buffer.PRIVATE: 0}
+        self._offsets = dict[Tensor, int]()
+        self._buffer_sizes = {Buffer.SHARED: 0, Buffer.PRIVATE: 0}
         self._assign_offsets(steps)
         self._steps = (ChainStep * len(steps))()
         self._sites = list(map(get_site, steps))
         for encoded, step, site in zip(self._steps, steps, self._sites, strict=True):
-            encoded.site, encoded.operand_count = site.address, site.struct.operand_count
+            encoded.site = site.address
+            encoded.operand_count = site.struct.operand_count
             for operand, view in enumerate((step.a, step.b, step.out, None, step.c)):
                 encoded.operands[operand] = self._encode_view(view)
         product_count = sum(
@@ -114,7 +118,8 @@ class EncodedChain:
         region_sizes = {}
         for step in steps:
             if (tensor := step.out.tensor.storage).source is None:
-                size, buffer = round_up(_count_bytes(tensor, self._sizes), 64) + 64, self._get_buffer(tensor)
+                size = round_up(_count_bytes(tensor, self._sizes), 64) + 64
+                buffer = self._get_buffer(tensor)
                 if size >= 1 << 60:
                     raise MemoryError(f"an intermediate of {size} bytes is too large")
                 if region := min((x for x in free_regions if x[0] >= size and x[1] == buffer), default=None):
@@ -122,7 +127,8 @@ class EncodedChain:
                 else:
                     region = size, buffer, self._buffer_sizes[buffer]
                     self._buffer_sizes[buffer] += size
-                self._offsets[tensor], region_sizes[tensor] = region[2], region
+                self._offsets[tensor] = region[2]
+                region_sizes[tensor] = region
             for view in (step.a, step.b):
                 is_last_read = view is not None and self._is_blocked(step) == (self._label in view.tensor.strides)
                 if view is not None and is_last_read and view.tensor.storage in region_sizes:
@@ -135,20 +141,25 @@ class EncodedChain:
     def _encode_view(self, view: View | None) -> ChainOperand:
         if view is None:
             return ChainOperand(source=Buffer.CONSTANT, view=ArrayView(ndim=ABSENT))
-        tensor, strides = view.tensor, view.tensor.strides
+        tensor = view.tensor
+        strides = view.tensor.strides
         shapes = [
             [prod(sizes[x] for x in axis) for axis in view.axes] for sizes in (self._sizes, self._last_block_sizes)
         ]
         words = [*shapes, [strides.get(axis[-1], 0) if axis else 0 for axis in view.axes]]
-        shape_address, row_bytes = self._store(np.array(words, np.int64)), 8 * len(view.axes)
+        shape_address = self._store(np.array(words, np.int64))
+        row_bytes = 8 * len(view.axes)
         block_stride = self._block_size * strides.get(self._label, 0)
         if tensor.source is None:
-            source, data = int(self._get_buffer(tensor)), self._offsets[tensor.storage]
+            source = int(self._get_buffer(tensor))
+            data = self._offsets[tensor.storage]
             block_stride = strides.get(BLOCK_INDEX, 0)
         elif tensor.source == ONES:
-            source, data = Buffer.CONSTANT, self._store(np.ones(1, tensor.dtype))
+            source = Buffer.CONSTANT
+            data = self._store(np.ones(1, tensor.dtype))
         else:
-            source, data = tensor.source, 0
+            source = tensor.source
+            data = 0
         return ChainOperand(
             source=source,
             block_stride=block_stride,

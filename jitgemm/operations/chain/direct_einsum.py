@@ -49,7 +49,8 @@ def try_direct_einsum(request: Request, direct: DirectEinsum) -> int:
     _transpose_view(request, child.operands[Operand.B], b, direct.maps[Operand.B], direct.rank)
     rank = direct.rank
     result = stack_allocate(ViewLayout)
-    is_valid, product_count = a.shape[rank - 1] == b.shape[rank - 2], max(1, a.shape[rank - 1])
+    is_valid = a.shape[rank - 1] == b.shape[rank - 2]
+    product_count = max(1, a.shape[rank - 1])
     for axis in range(rank):
         a_size, b_size = 1 if axis == rank - 1 else a.shape[axis], 1 if axis == rank - 2 else b.shape[axis]
         size = broadcast_sizes(a_size, b_size)

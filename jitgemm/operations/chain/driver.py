@@ -90,7 +90,8 @@ _STEP_BYTES = ctypes.sizeof(ChainStep)
 
 @jitable
 def run_chain(request_address: int) -> int:
-    request, key = cast_to_struct(Request, request_address), stack_allocate(TableKey)
+    request = cast_to_struct(Request, request_address)
+    key = stack_allocate(TableKey)
     parameters = cast_to_struct(ChainParameters, cast_to_struct(CallSite, request.site).parameters)
     status = try_direct_einsum(request, parameters.direct) if parameters.direct.site else NOT_DIRECT
     if status != NOT_DIRECT:
@@ -110,13 +111,16 @@ def run_chain(request_address: int) -> int:
 
 @jitable
 def _execute_chain(request: Request, chain_address: int) -> int:
-    chain, run = cast_to_struct(Chain, chain_address), stack_allocate(_ChainRun)
+    chain = cast_to_struct(Chain, chain_address)
+    run = stack_allocate(_ChainRun)
     thread_count = choose_thread_count(chain.cycles, request.thread_limit)
     request.result_ndim, request.result_shape = chain.result_ndim, chain.result_shape
     request.status = begin_work(request, chain.cycles, thread_count)
     if request.status != Status.DONE:
         return request.status
-    run.request, run.chain, run.threads_per_step = get_address(request), chain_address, request.thread_limit
+    run.request = get_address(request)
+    run.chain = chain_address
+    run.threads_per_step = request.thread_limit
     run.shared_buffer = acquire_scratch(_SHARED_SLOT, chain.shared_bytes) if chain.shared_bytes else 0
     if chain.shared_bytes and run.shared_buffer == 0:
         return Status.OUT_OF_MEMORY
@@ -137,7 +141,8 @@ def _execute_chain(request: Request, chain_address: int) -> int:
 @jitable
 def _run_blocks(worker_address: int) -> int:
     worker = cast_to_struct(Worker, worker_address)
-    run, slot = cast_to_struct(_ChainRun, worker.argument), ScratchSlot.INTERMEDIATES + worker.index
+    run = cast_to_struct(_ChainRun, worker.argument)
+    slot = ScratchSlot.INTERMEDIATES + worker.index
     chain = cast_to_struct(Chain, run.chain)
     private_buffer = acquire_scratch(slot, chain.private_bytes)
     if private_buffer == 0:
@@ -154,16 +159,16 @@ def _run_blocks(worker_address: int) -> int:
 def _run_steps(
     run: _ChainRun, first_step: int, stop_step: int, block: int, private_buffer: int, worker_index: int
 ) -> None:
-    request, chain, child = (
-        cast_to_struct(Request, run.request),
-        cast_to_struct(Chain, run.chain),
-        stack_allocate(Request),
-    )
+    request = cast_to_struct(Request, run.request)
+    chain = cast_to_struct(Chain, run.chain)
+    child = stack_allocate(Request)
     for index in range(first_step, stop_step):
         step = cast_to_struct(ChainStep, chain.steps + index * _STEP_BYTES)
         for operand in range(step.operand_count):
-            stored, child.operands[operand] = step.operands[operand], step.operands[operand].view
-            view, source = child.operands[operand], stored.source
+            stored = step.operands[operand]
+            child.operands[operand] = step.operands[operand].view
+            view = child.operands[operand]
+            source = stored.source
             view.data += block * stored.block_stride
             if source >= 0:
                 view.data += request.operands[source].data

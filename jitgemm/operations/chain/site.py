@@ -64,7 +64,8 @@ class ChainSite(Site):
 
     def load_all_kernels(self) -> None:
         super().load_all_kernels()
-        key, work_dtype = self.key, get_accumulator_dtype(self.key.result)
+        key = self.key
+        work_dtype = get_accumulator_dtype(self.key.result)
         dtypes = {*key.input_dtypes, *(np.dtype(x.type) for x in key.input_dtypes), work_dtype}
         for a, b in itertools.product(dtypes, repeat=2):
             outputs = {(key.result, key.out), (work_dtype, key.result), (work_dtype, work_dtype)}
@@ -85,7 +86,8 @@ class ChainSite(Site):
         TableEntry.from_address(request.plan).value = ctypes.addressof(chain.struct)
 
     def _map_direct_einsum(self) -> DirectEinsum | None:
-        key, (inputs, output) = self.key, self.key.subscripts
+        key = self.key
+        (inputs, output) = self.key.subscripts
         if len(inputs) != 2 or key.c is not None or any(len(set(labels)) < len(labels) for labels in inputs):
             return None
         batch, m, n, k, is_swapped = classify_labels(*inputs, output)
@@ -107,7 +109,9 @@ class ChainSite(Site):
 @lru_cache(1024)
 def build_chain(key: ChainKey, policy: SitePolicy, layouts: tuple[Layout | None, ...]) -> EncodedChain:
     """Check the shapes, and plan the steps. `layouts` are by operand."""
-    subscripts, out_layout, c_layout = key.subscripts, layouts[Operand.OUT], layouts[CHAIN_ADDEND]
+    subscripts = key.subscripts
+    out_layout = layouts[Operand.OUT]
+    c_layout = layouts[CHAIN_ADDEND]
     inputs = {index: x for index, x in enumerate(layouts) if x is not None and index not in (Operand.OUT, CHAIN_ADDEND)}
     shape = key.infer_shape([layout and layout.shape for layout in layouts])
     sizes = bind_label_sizes(subscripts, [x.shape for x in inputs.values()])
@@ -118,7 +122,8 @@ def build_chain(key: ChainKey, policy: SitePolicy, layouts: tuple[Layout | None,
     check_no_self_overlap(out_layout)
 
     tensors = list(map(make_tensor, key.input_dtypes, subscripts.inputs, inputs.values(), inputs))
-    out, c = make_tensor(key.out, subscripts.output, out_layout, Operand.OUT), None
+    out = make_tensor(key.out, subscripts.output, out_layout, Operand.OUT)
+    c = None
     if c_layout is not None and key.c is not None:
         c = make_tensor(key.c, subscripts.output[len(shape) - len(c_layout.shape) :], c_layout, CHAIN_ADDEND)
     path = find_path(
