@@ -68,7 +68,7 @@ def batch_matmul(a: ArrayLike, b: LazyT, out: None = None, **options: Unpack[_Ma
 def batch_matmul(a: ArrayLike, b: ArrayLike | Packed, out: OutT, **options: Unpack[_MatmulOptions]) -> OutT: ...
 @overload
 def batch_matmul(
-    a: ArrayLike, b: ArrayLike | Packed, out: None = None, **options: Unpack[_MatmulOptions]
+    a: ArrayLike, b: ArrayLike | Packed, out: NDArray[Any] | None = None, **options: Unpack[_MatmulOptions]
 ) -> NDArray[Any]: ...
 @allow_in_njit
 def batch_matmul(
@@ -114,7 +114,7 @@ def gemm(
     b: ArrayLike | Packed,
     c: ArrayLike | None = None,
     *,
-    out: None = None,
+    out: NDArray[Any] | None = None,
     **options: Unpack[_GemmOptions],
 ) -> NDArray[Any]: ...
 @allow_in_njit

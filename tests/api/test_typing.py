@@ -16,7 +16,7 @@ import jitgemm as jg
 Out = np.memmap[Any, np.dtype[np.float64]]
 
 
-def multiply(a: NDArray[np.float32], out: Out) -> NDArray[np.float32]:
+def multiply(a: NDArray[np.float32], out: Out, optional_out: Out | None) -> NDArray[np.float32]:
     packed = jg.pack(a)
     assert_type(jg.batch_matmul(a, packed, transpose_a=True, dtype=np.float32), NDArray[Any])
     assert_type(jg.gemm([[1.0]], a, 2.0, alpha=np.float32(2), beta=1j, activation="silu"), NDArray[Any])
@@ -26,6 +26,8 @@ def multiply(a: NDArray[np.float32], out: Out) -> NDArray[np.float32]:
     assert_type(jg.vecdot(jg.matvec(a, a), jg.vecmat(a, packed), axis=0), NDArray[Any])
     assert_type(jg.batch_matmul(a, a, out), Out)
     assert_type(jg.gemm(a, a, out=out), Out)
+    jg.batch_matmul(a, a, optional_out)
+    jg.gemm(a, a, out=optional_out)
     assert_type(jg.einsum("ij", a, out=out), Out)
     assert_type(jg.multi_dot((a, a), out=out), Out)
     assert_type(jg.matvec(a, a, out), Out)
