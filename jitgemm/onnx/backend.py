@@ -10,8 +10,8 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from jitgemm.onnx.evaluator import Evaluator
+from jitgemm.onnx.graph.program import Value
 from jitgemm.onnx.models import Path
-from jitgemm.onnx.program import Value
 from jitgemm.onnx.schemas import normalize_domain
 
 Inputs = np.ndarray | Sequence[Value] | Mapping[str, Value]

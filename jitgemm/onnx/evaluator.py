@@ -16,7 +16,6 @@ from onnx.reference.op_run import OpFunction, OpRun, RuntimeContextError
 from onnx.reference.ops import load_op
 
 from jitgemm.jit.lock import cached_property
-from jitgemm.onnx.adapters import CORRECTED_OPS, find_adapter
 from jitgemm.onnx.constants import ConstantStore, make_read_only
 from jitgemm.onnx.errors import (
     UnsupportedError,
@@ -25,11 +24,12 @@ from jitgemm.onnx.errors import (
     file_error_context,
     wrap_node_errors,
 )
-from jitgemm.onnx.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
+from jitgemm.onnx.graph.optimizer import build_program
+from jitgemm.onnx.graph.patterns import Graph
+from jitgemm.onnx.graph.program import Program, Step, Value, find_free_names
 from jitgemm.onnx.models import load_model
-from jitgemm.onnx.optimizer import build_program
-from jitgemm.onnx.patterns import Graph
-from jitgemm.onnx.program import Program, Step, Value, find_free_names
+from jitgemm.onnx.ops.adapters import CORRECTED_OPS, find_adapter
+from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.runners import AdapterRunner, ExtraOpRunner, ProductRunner, UnsupportedRunner
 from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
 

@@ -14,9 +14,9 @@ from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
 from jitgemm.onnx.constants import ConstantStore
 from jitgemm.onnx.errors import INPUT_ERRORS, add_node_context, node_error_context
 from jitgemm.onnx.node import Node, Operand
+from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands
 from jitgemm.onnx.signatures import load_signature_function
-from jitgemm.onnx.translations import NO_EPILOGUE, translate_node
-from jitgemm.onnx.translations.base import BoundFunction, Epilogue, Operands
 from jitgemm.operands.convert import as_array, as_out
 from jitgemm.operands.packed import Packed
 

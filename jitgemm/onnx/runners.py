@@ -12,12 +12,12 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
-from jitgemm.onnx.adapters import Adapter
 from jitgemm.onnx.constants import ConstantStore
-from jitgemm.onnx.extra_ops import EXTRA_OPS, Outputs
+from jitgemm.onnx.graph.program import Value
 from jitgemm.onnx.node import get_attributes, get_default_attributes, resolve_attributes
 from jitgemm.onnx.op import Op
-from jitgemm.onnx.program import Value
+from jitgemm.onnx.ops.adapters import Adapter
+from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, Outputs
 from jitgemm.onnx.schemas import get_op_key
 
 

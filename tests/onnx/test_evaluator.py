@@ -34,7 +34,7 @@ def make_nested_model(expression):
 @pytest.fixture
 def packed_shapes(monkeypatch):
     shapes = []
-    target = "jitgemm.onnx.translations.base.pack"
+    target = "jitgemm.onnx.ops.base.pack"
     monkeypatch.setattr(target, lambda b, **options: shapes.append(b.shape) or jitgemm.pack(b, **options))
     return shapes
 

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from jitgemm.onnx import Evaluator, patterns
-from jitgemm.onnx.program import Program
+from jitgemm.onnx.graph.program import Program
 from tests.onnx.graphs import format_function, parse_model
 from tests.support.operands import make_random_array
 from tests.support.reference import assert_bitwise_equal

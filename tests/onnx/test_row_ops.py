@@ -5,7 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import jitgemm
-from jitgemm.onnx.row_ops import LayerNormalizer, quantize_dynamically
+from jitgemm.onnx.ops.row_ops import LayerNormalizer, quantize_dynamically
 from jitgemm.runtime.threads import load_worker_pool
 from tests.onnx.graphs import parse_model
 from tests.support.operands import make_offset_copy, make_random_array

@@ -11,8 +11,8 @@ import numpy as np
 from onnx import NodeProto
 
 from jitgemm.onnx.constants import ConstantStore
+from jitgemm.onnx.graph.program import Program, Step, StepFunction, Value
 from jitgemm.onnx.node import get_attributes
-from jitgemm.onnx.program import Program, Step, StepFunction, Value
 from jitgemm.onnx.schemas import get_op_name
 
 # A pattern describes a value:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
+from jitgemm.onnx.costs.inference import Inference, Scope, get_static_shape
 from jitgemm.onnx.errors import file_error_context, node_error_context
-from jitgemm.onnx.inference import Inference, Scope, get_static_shape
 from jitgemm.onnx.models import Path, load_structure
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.translations import translate_node
+from jitgemm.onnx.ops import translate_node
 from jitgemm.spec.shapes import Shape
 
 InputShapes = Mapping[str, Sequence[int] | int]

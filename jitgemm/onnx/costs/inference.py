@@ -31,9 +31,9 @@ from onnx import (
 from onnx.reference import ReferenceEvaluator
 
 from jitgemm.onnx.errors import add_node_context
-from jitgemm.onnx.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.models import Path, load_external_data
 from jitgemm.onnx.node import resolve_attributes
+from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
 from jitgemm.spec.shapes import Shape
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgemm.api.indexed import grouped_matmul
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.onnx.translations.base import BoundFunction, Operands, Result, Translation, check_out
+from jitgemm.onnx.ops.base import BoundFunction, Operands, Result, Translation, check_out
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape
 

@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from jitgemm.api.matmul import gemm
 from jitgemm.onnx.errors import UnsupportedError
-from jitgemm.onnx.row_ops import LayerNormalizer
+from jitgemm.onnx.ops.row_ops import LayerNormalizer
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
 from jitgemm.spec.shapes import can_broadcast_to

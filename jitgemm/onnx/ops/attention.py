@@ -16,7 +16,7 @@ from jitgemm.api.matmul import gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.translations.base import (
+from jitgemm.onnx.ops.base import (
     BoundFunction,
     Epilogue,
     Operands,

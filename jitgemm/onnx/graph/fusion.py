@@ -10,16 +10,16 @@ from itertools import permutations
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from jitgemm.onnx.attention_fusion import fuse_attention
-from jitgemm.onnx.extra_ops import DEFAULT_EPSILON, apply_activation
+from jitgemm.onnx.graph.attention_fusion import fuse_attention
+from jitgemm.onnx.graph.patterns import SCALED, Graph, Match, Pattern, Replacement, is_fusible_scale
+from jitgemm.onnx.graph.program import StepFunction, Value
 from jitgemm.onnx.node import Node, get_attributes
 from jitgemm.onnx.op import Op
-from jitgemm.onnx.patterns import SCALED, Graph, Match, Pattern, Replacement, is_fusible_scale
-from jitgemm.onnx.program import StepFunction, Value
-from jitgemm.onnx.row_ops import LayerNormalizer, quantize_dynamically
+from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
+from jitgemm.onnx.ops.base import Epilogue
+from jitgemm.onnx.ops.extra_ops import DEFAULT_EPSILON, apply_activation
+from jitgemm.onnx.ops.row_ops import LayerNormalizer, quantize_dynamically
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN, is_product
-from jitgemm.onnx.translations import NO_EPILOGUE, translate_node
-from jitgemm.onnx.translations.base import Epilogue
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
 
 

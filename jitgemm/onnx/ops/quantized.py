@@ -8,8 +8,8 @@ from jitgemm.api.quantized import matmul_integer, qlinear_matmul
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.row_ops import quantize_dynamically
-from jitgemm.onnx.translations.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
+from jitgemm.onnx.ops.row_ops import quantize_dynamically
 
 _ONE = np.ones((), np.float32)
 

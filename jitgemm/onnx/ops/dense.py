@@ -12,7 +12,7 @@ from jitgemm.api.matmul import batch_matmul, gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.translations.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape
 from jitgemm.spec.subscripts import bind_label_sizes, parse_subscripts

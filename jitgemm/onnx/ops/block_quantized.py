@@ -13,7 +13,7 @@ from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.jit.sizes import ceil_div
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.translations.base import BoundFunction, Epilogue, Operands, Result, Translation
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation
 from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack, pack_quantized
 from jitgemm.spec.shapes import Shape

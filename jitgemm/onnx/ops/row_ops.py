@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitgemm.onnx.row_kernels import load_normalization_kernel, load_quantization_kernel
+from jitgemm.onnx.ops.row_kernels import load_normalization_kernel, load_quantization_kernel
 from jitgemm.spec.dtypes import get_accumulator_dtype
 
 

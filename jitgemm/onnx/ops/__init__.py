@@ -1,9 +1,9 @@
 """Each op as calls of jitgemm's functions, after the checks that only ONNX makes."""
 
 from jitgemm.onnx.node import Node
+from jitgemm.onnx.ops import attention, block_quantized, dense, grouped, quantized
+from jitgemm.onnx.ops.base import Epilogue, Translation
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
-from jitgemm.onnx.translations import attention, block_quantized, dense, grouped, quantized
-from jitgemm.onnx.translations.base import Epilogue, Translation
 
 NO_EPILOGUE = Epilogue()
 _TRANSLATIONS: dict[tuple[str, str], type[Translation]] = {

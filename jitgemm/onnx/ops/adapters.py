@@ -17,8 +17,8 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_loop, op_max_pool
 
 from jitgemm.onnx.errors import UnsupportedError
-from jitgemm.onnx.extra_ops import Outputs
-from jitgemm.onnx.program import Value
+from jitgemm.onnx.graph.program import Value
+from jitgemm.onnx.ops.extra_ops import Outputs
 from jitgemm.onnx.schemas import get_op_name
 
 # An adapter takes a `Run`, the inputs, and the attributes as keywords, with the defaults of the node's own version.
