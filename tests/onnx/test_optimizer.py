@@ -9,7 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from jitgemm.onnx import Evaluator, patterns
+from jitgemm.onnx import Evaluator
+from jitgemm.onnx.graph import patterns
 from jitgemm.onnx.graph.program import Program
 from tests.onnx.graphs import format_function, parse_model
 from tests.support.operands import make_random_array
