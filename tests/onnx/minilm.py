@@ -1,20 +1,30 @@
 """The published MiniLM models, the variants that ONNX Runtime's tools make of them, and its results for them."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import onnx
 import onnxruntime
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 
 from jitgemm.onnx.schemas import is_product
 from tests.onnx.graphs import run_onnxruntime
 
+_MAX_TIMEOUT_SECONDS = 3600  # the HTTP client raises OverflowError above 2**31 milliseconds
+
+
+@cache
+def _download_file(name):
+    """The constant is patched because HF_HUB_ETAG_TIMEOUT takes precedence over the parameter `etag_timeout`."""
+    with mock.patch.object(constants, "HF_HUB_ETAG_TIMEOUT", min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)):
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+
 
 def download_model(name):
-    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
+    return onnx.load(_download_file(name))
 
 
 def _optimize_graph(name):
