@@ -77,7 +77,7 @@ def prepare_jitgemm_products(minilm, outs):
 
 
 def prepare_onnxruntime_products(minilm, outs):
-    """One session runs them all on bound memory, so that it pays for no Python between nodes and for no copy."""
+    """One session runs them all on bound memory, so that its time excludes Python between nodes, and copies."""
     used = {name for node in minilm.nodes for name in node.input}
     feeds = {name: minilm.values[name] for name in sorted(used & minilm.values.keys())}
     results = {node.output[0]: out for node, out in zip(minilm.nodes, outs, strict=True)}

@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jitgemm.onnx.costs import build_cost_report
+    from jitgemm.onnx.costs import build_cost_report, sum_counts
 
     report = build_cost_report(args.model, dict(map(_parse_size_option, args.size)))
     rows = report.rows
-    total = {key: _sum_counts([getattr(row, key) for row in rows]) for key in ("flops", "nbytes")}
+    total = {key: sum_counts([getattr(row, key) for row in rows]) for key in ("flops", "nbytes")}
     if args.json:
         causes = {"unknown_ops": report.unknown_ops, "unbound_sizes": report.unbound_sizes}
         print(json.dumps({"products": [row._asdict() for row in rows], "total": total, **causes}, indent=2))
@@ -41,16 +41,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _parse_size_option(text: str) -> tuple[str, int | tuple[int, ...]]:
-    name, _, value = text.rpartition("=")
+def _parse_size_option(option: str) -> tuple[str, int | tuple[int, ...]]:
+    name, _, value = option.rpartition("=")
     sizes = value.split("x")
     if not name or not all(size.isdecimal() for size in sizes):
-        raise ValueError(f"--size takes NAME=8 or NAME=8x128, not {text!r}")
+        raise ValueError(f"--size takes NAME=8 or NAME=8x128, not {option!r}")
     return name, int(value) if len(sizes) == 1 else tuple(map(int, sizes))
-
-
-def _sum_counts(counts: list[int | None]) -> int | None:
-    return None if None in counts else sum(filter(None, counts))
 
 
 def _format_count(count: int | None) -> str:
@@ -69,7 +65,7 @@ def _print_table(report: CostReport, total: dict[str, int | None]) -> None:
         shape = "unknown" if row.shape is None else "x".join(map(str, row.shape)) or "scalar"
         table.add_row(Text(row.name), row.op_type, shape, _format_count(row.flops), _format_count(row.nbytes))
     console = Console()
-    if not console.is_terminal:  # one line a product, for grep
+    if not console.is_terminal:  # one line for each product, for grep
         console.width = 10_000
     console.print(table)
     unknown_count = sum(row.flops is None for row in rows)

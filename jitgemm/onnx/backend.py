@@ -10,8 +10,8 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from jitgemm.onnx.evaluator import Evaluator
-from jitgemm.onnx.graph.program import Value
 from jitgemm.onnx.models import Path
+from jitgemm.onnx.node import Value
 from jitgemm.onnx.schemas import normalize_domain
 
 Inputs = np.ndarray | Sequence[Value] | Mapping[str, Value]
@@ -23,7 +23,7 @@ class PreparedModel(base.BackendRep):
         self._required_names = [name for name in evaluator.input_names if name not in evaluator.rt_inits_]
         self._outputs_type = base.namedtupledict("Outputs", evaluator.output_names)
 
-    def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Value, ...]:
+    def run(self, inputs: Inputs, **kwargs: object) -> tuple[Value, ...]:
         """`inputs` has a value for each graph input without an initializer, in order, or maps names to values."""
         return self._outputs_type(*self._evaluator.run(None, _make_feeds(self._required_names, inputs)))
 
@@ -36,7 +36,7 @@ class Backend(base.Backend):
         return device.partition(":")[0] == "CPU"
 
     @classmethod
-    def is_compatible(cls, model: ModelProto | Path, device: str = "CPU", **kwargs: Any) -> bool:
+    def is_compatible(cls, model: ModelProto | Path, device: str = "CPU", **kwargs: object) -> bool:
         """Return whether `prepare` succeeds: the device, every op and every node's attributes are supported."""
         try:
             cls.prepare(model, device)
@@ -45,14 +45,14 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def prepare(cls, model: ModelProto | Path, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    def prepare(cls, model: ModelProto | Path, device: str = "CPU", **kwargs: object) -> PreparedModel:
         if not cls.supports_device(device):
             raise ValueError(f"jitgemm runs on the CPU, not on {device!r}")
         return PreparedModel(Evaluator(model))
 
     @classmethod
     def run_node(
-        cls, node: NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+        cls, node: NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: object = None, **kwargs: Any
     ) -> tuple[Value, ...]:
         """`inputs` has a value for each input that the node names. `opset_version` defaults to the latest."""
         feeds = _make_feeds([name for name in node.input if name], inputs)

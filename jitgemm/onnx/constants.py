@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from jitgemm.onnx.node import Value
 from jitgemm.operands.packed import Packed
 
 
@@ -35,11 +35,13 @@ class ConstantStore:
         """Return None if the value is not a constant."""
         return self._tokens[id(value)] if id(value) in self.arrays else None
 
-    def get_packed(self, packing_key: Hashable, pack: Callable[..., Packed], weights: Sequence[object]) -> Packed:
-        """Return `pack(*weights)`, which is computed once for each `packing_key` and constant `weights`."""
+    def get_packed(
+        self, packing_key: Hashable, pack: Callable[[Sequence[object]], Packed], weights: Sequence[object]
+    ) -> Packed:
+        """Return `pack(weights)`, which is computed once for each `packing_key` and constant `weights`."""
         key = packing_key, *map(self.get_token, weights)
         if key not in self._packed:
-            self._packed.setdefault(key, pack(*weights))
+            self._packed.setdefault(key, pack(weights))
         return self._packed[key]
 
     def get_folded(
@@ -62,7 +64,7 @@ class ConstantStore:
         self.arrays[id(array)] = array
 
 
-def make_read_only(value: Any) -> Any:
+def make_read_only(value: Value) -> Value:
     """Return a read-only view of an array. A program copies such an output, so that callers cannot change it."""
     if not isinstance(value, np.ndarray):
         return value

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from onnx import NodeProto
 
+P = ParamSpec("P")
+T = TypeVar("T")
 INPUT_ERRORS = (TypeError, ValueError, MemoryError)
 
 
@@ -28,10 +30,10 @@ def add_node_context(node: NodeProto, error: Exception) -> Exception:
     return error
 
 
-def wrap_node_errors(node: NodeProto, run: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_node_errors(node: NodeProto, run: Callable[P, T]) -> Callable[P, T]:
     """Return `run`, with errors that name `node`."""
 
-    def run_node(*args: Any, **kwargs: Any) -> Any:
+    def run_node(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return run(*args, **kwargs)
         except Exception as error:

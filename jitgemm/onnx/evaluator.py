@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, defs
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, defs
 from onnx.external_data_helper import ExternalDataInfo
+from onnx.model_container import ModelContainer
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpFunction, OpRun, RuntimeContextError
 from onnx.reference.ops import load_op
@@ -26,13 +27,15 @@ from jitgemm.onnx.errors import (
 )
 from jitgemm.onnx.graph.optimizer import build_program
 from jitgemm.onnx.graph.patterns import Graph
-from jitgemm.onnx.graph.program import Program, Step, Value, find_free_names
-from jitgemm.onnx.models import load_model
+from jitgemm.onnx.graph.program import Program, Step, find_free_names
+from jitgemm.onnx.models import Path, load_model
+from jitgemm.onnx.node import Attributes, Value
 from jitgemm.onnx.ops.adapters import CORRECTED_OPS, find_adapter
 from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
-from jitgemm.onnx.runners import AdapterRunner, ExtraOpRunner, ProductRunner, UnsupportedRunner
-from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
+from jitgemm.onnx.runners import AdapterRunner, ExtraOpRunner, ProductRunner, RunParams, UnsupportedRunner
+from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain, normalize_node
 
+Model = ModelProto | GraphProto | FunctionProto | NodeProto | ModelContainer | bytes | Path
 _MAX_PROGRAM_COUNT = 128
 _FIRST_NUMPY_BROADCAST_OPSET = 7
 
@@ -54,7 +57,7 @@ class Evaluator(ReferenceEvaluator):
     The first run for a set of outputs folds constants, packs weights and fuses nodes.
     """
 
-    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Model, *args: Any, **kwargs: Any) -> None:
         self._store = ConstantStore()
         self._programs: dict[Hashable, Program] = {}
         error_context: AbstractContextManager[None] = nullcontext()
@@ -81,7 +84,7 @@ class Evaluator(ReferenceEvaluator):
         self,
         output_names: Sequence[str] | None,
         feed_inputs: dict[str, Value],
-        attributes: dict[str, Any] | None = None,
+        attributes: Attributes | None = None,
         intermediate: bool = False,
         check_shape_annotations: bool | None = None,
         _bindings: Any = None,
@@ -118,7 +121,7 @@ class Evaluator(ReferenceEvaluator):
                     if isinstance(value, np.ndarray):
                         value.flags.writeable = False
 
-    def _load_impl(self, node: NodeProto, input_types: Any = None) -> Callable[..., OpRun]:
+    def _load_impl(self, node: NodeProto, input_types: TypeProto | None = None) -> Callable[..., OpRun]:
         """Unlike `new_ops`, this reaches model-local functions, because they get an evaluator of the same class."""
         try:
             return partial(_create_runner, self._find_runner_type(node, input_types))
@@ -127,7 +130,7 @@ class Evaluator(ReferenceEvaluator):
         except RuntimeError as error:
             return partial(_report_unsupported_node, add_node_context(node, UnsupportedError(error)))
 
-    def _find_runner_type(self, node: NodeProto, input_types: Any) -> Callable[..., OpRun]:
+    def _find_runner_type(self, node: NodeProto, input_types: TypeProto | None) -> Callable[..., OpRun]:
         domain, op_type = key = get_op_key(node)
         if domain not in self.opsets:
             raise UnsupportedError(f"the domain {domain!r} has no opset import")
@@ -149,11 +152,8 @@ class Evaluator(ReferenceEvaluator):
                 raise UnsupportedError(f"the function has no overload {node.overload!r}")
             if (adapter := find_adapter(node, opset)) and defs.has(op_type, opset):
                 return partial(AdapterRunner, defaults=defaults, opset=opset, adapter=adapter)
-        if domain != node.domain:
-            node = NodeProto.FromString(node.SerializeToString())
-            node.domain = domain
         try:
-            return super()._load_impl(node, input_types)
+            return super()._load_impl(normalize_node(node), input_types)
         except RuntimeContextError:
             raise
         except (RuntimeError, ValueError):
@@ -213,14 +213,14 @@ class Evaluator(ReferenceEvaluator):
         return program
 
 
-def _create_runner(runner_type: Callable[..., OpRun], node: NodeProto, run_params: dict[str, Any]) -> OpRun:
+def _create_runner(runner_type: Callable[..., OpRun], node: NodeProto, run_params: RunParams) -> OpRun:
     try:
         return wrap_node_errors(node, runner_type)(node, run_params)
     except RuntimeError as error:
         return _report_unsupported_node(error, node, run_params)
 
 
-def _report_unsupported_node(error: Exception, node: NodeProto, run_params: dict[str, Any]) -> OpRun:
+def _report_unsupported_node(error: Exception, node: NodeProto, run_params: RunParams) -> OpRun:
     with collect_unsupported_nodes() as errors:
         errors.append(error)
     return UnsupportedRunner(node, run_params, {})

@@ -10,15 +10,19 @@ from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from jitgemm.onnx.schemas import get_schema, validate_node
 from jitgemm.operands.packed import Packed
+from jitgemm.spec.shapes import Shape
 
 Operand = np.ndarray | Packed | None
+Outputs = tuple[np.ndarray | None, ...]
+Value = Any  # an ndarray, or one of ONNX's other kinds of value: a list, a dict, a sparse tensor or None
+Attributes = dict[str, Any]  # by name; the op's schema gives the type of each value
 
 
-def get_attributes(proto: NodeProto) -> dict[str, Any]:
+def get_attributes(proto: NodeProto) -> Attributes:
     return {x.name: helper.get_attribute_value(x) for x in proto.attribute}
 
 
-def get_default_attributes(schema: defs.OpSchema) -> dict[str, Any]:
+def get_default_attributes(schema: defs.OpSchema) -> Attributes:
     defaults = [x.default_value for x in schema.attributes.values() if x.default_value.type]
     return {x.name: helper.get_attribute_value(x) for x in defaults}
 
@@ -44,9 +48,11 @@ class Node:
         self.op_type = proto.op_type
         self.version = self.schema.since_version
         self.attributes = get_default_attributes(self.schema) | get_attributes(proto)
-        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        self.inputs = tuple(proto.input)
+        self.outputs = tuple(proto.output)
         formal = list(self.schema.inputs)
         self.parameters = formal + formal[-1:] * (len(self.inputs) - len(formal))  # the last one may be variadic
+        self.padded_inputs = self.inputs + ("",) * (len(formal) - len(self.inputs))  # a name for each parameter
 
     def has_input(self, index: int) -> bool:
         return any(self.inputs[index : index + 1])
@@ -86,17 +92,14 @@ class Node:
             if name != expected:
                 raise TypeError(f"{prefix}, but must match {self.format_input(first_index)} of type {expected}")
 
-    def check_rank(self, index: int, operand: np.ndarray | Packed, *allowed_ranks: int) -> None:
-        self.check_shape_rank(index, operand.shape, *allowed_ranks)
-
-    def check_shape_rank(self, index: int, shape: tuple[int, ...], *allowed_ranks: int) -> None:
+    def check_rank(self, index: int, shape: Shape, *allowed_ranks: int) -> None:
         if len(shape) not in allowed_ranks:
             expected = "a matrix" if allowed_ranks == (2,) else f"rank {' or '.join(map(str, allowed_ranks))}"
             raise ValueError(
                 f"{self.format_input(index)} has shape {shape}, but {self.op_type}-{self.version} takes {expected}"
             )
 
-    def check_shape(self, index: int, operand: Operand, expected_shape: tuple[int, ...]) -> None:
+    def check_shape(self, index: int, operand: Operand, expected_shape: Shape) -> None:
         if operand is not None and operand.shape != expected_shape:
             raise ValueError(f"{self.format_input(index)} has shape {operand.shape}, but must have {expected_shape}")
 

@@ -19,6 +19,7 @@ from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands
 from jitgemm.onnx.signatures import load_signature_function
 from jitgemm.operands.convert import as_array, as_out
 from jitgemm.operands.packed import Packed
+from jitgemm.spec.shapes import Shape
 
 PICKLE_FORMAT = 1
 Input = ArrayLike | Packed | None
@@ -44,18 +45,19 @@ class Op:
         with node_error_context(node):
             self._node = Node(node, opset)
             self._translation = translate_node(self._node, epilogue)
-            names = [*node.input, *[""] * (len(self._node.parameters) - len(node.input))]
-            operands = self._convert_inputs([constants.get(name) if name else None for name in names])
+            operands = self._convert_inputs(
+                [constants.get(name) if name else None for name in self._node.padded_inputs]
+            )
             self._node.check_dtypes(operands)
             self._weight_indices = self._find_constant_weights(operands)
             packed = self._pack_weights(operands, store) if self._weight_indices else None
-        kept = list(operands)
+        retained = list(operands)
         for index, operand in enumerate(operands):
             if index == self._translation.b_index:
-                kept[index] = packed
+                retained[index] = packed
             elif store is None and isinstance(operand, np.ndarray):
-                kept[index] = operand.copy()
-        self._constants = (*kept, packed)
+                retained[index] = operand.copy()
+        self._constants = (*retained, packed)
         self._cache = DispatchCache()
         self._bindings: dict[Hashable, _Binding] = {}  # by the inputs' dtypes and ranks
         self._get_signature = load_signature_function()
@@ -117,7 +119,7 @@ class Op:
     def _pack_weights(self, constants: Sequence[Operand], store: ConstantStore | None) -> Packed:
         weights = [constants[index] for index in self._weight_indices]
         if store is None:
-            return self._translation.pack_weights(*weights)
+            return self._translation.pack_weights(weights)
         return store.get_packed(self._translation.get_packing_key(), self._translation.pack_weights, weights)
 
     def _convert_inputs(self, inputs: Sequence[Input]) -> tuple[Operand, ...]:
@@ -130,7 +132,7 @@ class Op:
             for index, x in enumerate(inputs)
         )
 
-    def _make_example(self, index: int, shape: tuple[Any, ...], inputs: Sequence[Input]) -> Input:
+    def _make_example(self, index: int, shape: Shape, inputs: Sequence[Input]) -> Input:
         """Return an array with the dtype of an input or constant that it must match, or else a default dtype."""
         if index >= len(self._node.parameters):
             return None  # `_convert_inputs` reports the number of inputs

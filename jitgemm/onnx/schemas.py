@@ -26,7 +26,8 @@ VERSIONS = {
 
 _AttrType = OpSchema.AttrType
 _Option = OpSchema.FormalParameterOption
-_FLOATS, _BYTES = "float float16 bfloat16", "int8 uint8"
+_FLOATS = "float float16 bfloat16"
+_BYTES = "int8 uint8"
 
 
 def _define_schema(
@@ -43,13 +44,13 @@ def _define_schema(
     integers. An `optional` attribute is given by its default value, or by its type if it has no default.
     """
 
-    def parse_parameters(text: str) -> list[OpSchema.FormalParameter]:
+    def parse_parameters(declarations: str) -> list[OpSchema.FormalParameter]:
         return [
             OpSchema.FormalParameter(
                 *item.removesuffix("?").split(":"),
                 param_option=_Option.Optional if item.endswith("?") else _Option.Single,
             )
-            for item in text.split()
+            for item in declarations.split()
         ]
 
     attributes = [OpSchema.Attribute(key, _AttrType.INT, required=True) for key in required]
@@ -158,6 +159,14 @@ MICROSOFT_SCHEMAS = {
 def normalize_domain(domain: str) -> str:
     """Return "" for both spellings of ONNX's default domain."""
     return "" if domain == "ai.onnx" else domain
+
+
+def normalize_node(node: NodeProto) -> NodeProto:
+    """Return `node`, or a copy whose domain is "" instead of "ai.onnx", which parts of onnx do not accept."""
+    if node.domain == "ai.onnx":
+        node = NodeProto.FromString(node.SerializeToString())
+        node.domain = ""
+    return node
 
 
 def get_op_key(node: NodeProto) -> tuple[str, str]:

@@ -186,10 +186,10 @@ def test_json(run_command):
     assert json.loads(run_command("--json"))["total"] == {"flops": None, "nbytes": None}
 
 
-@pytest.mark.parametrize("text", ["batch", "=2", "batch=", "batch=-1", "x=2x"])
-def test_a_bad_size_option(run_command, text):
+@pytest.mark.parametrize("option", ["batch", "=2", "batch=", "batch=-1", "x=2x"])
+def test_a_bad_size_option(run_command, option):
     with pytest.raises(ValueError, match="--size takes NAME=8"):
-        run_command("--size", text)
+        run_command("--size", option)
 
 
 @pytest.mark.parametrize(

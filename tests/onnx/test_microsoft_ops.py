@@ -38,10 +38,8 @@ def check_against_onnxruntime(op_type, inputs, outputs=("y",), tolerance=2e-5, *
     candidates = [results]
     if op_type in MICROSOFT_SCHEMAS:
         op = pickle.loads(pickle.dumps(make_op(node, 17, dict(zip(node.input[1:], inputs[1:], strict=True)))))
-        out, first_only = (
-            make_poisoned_array(expected[0].shape, expected[0].dtype),
-            [inputs[0]] + [None] * len(inputs[1:]),
-        )
+        out = make_poisoned_array(expected[0].shape, expected[0].dtype)
+        first_only = [inputs[0]] + [None] * len(inputs[1:])
         op.plan(*first_only)
         op(*first_only, out=out)
         assert_bitwise_equal(out, results[0])

@@ -124,7 +124,7 @@ def _parse_shape(name: str, value: Any) -> Shape:
 def _measure_node(proto: NodeProto, scope: Scope) -> tuple[Shape | None, int | None, int | None]:
     """Return the first output's shape, the FLOPs and the bytes. Record the outputs' types, which onnx may not infer."""
     translation = translate_node(Node(proto, scope.opsets.get("", 0)))
-    names = [*proto.input, *[""] * len(translation.node.parameters)]
+    names = translation.node.padded_inputs
     shapes = [get_static_shape(scope.get_type(names[index])) for index in translation.shape_indices]
     flops = None
     if None not in shapes:
@@ -135,9 +135,13 @@ def _measure_node(proto: NodeProto, scope: Scope) -> tuple[Shape | None, int | N
                 source = None if type_index is None else scope.get_type(names[type_index])
                 element_type = TensorProto.INT32 if source is None else source.tensor_type.elem_type
                 scope.record_value(name, helper.make_tensor_type_proto(element_type, shape))
-    byte_counts = [_count_bytes(scope.get_type(name)) for name in (*proto.input, *proto.output) if name]
-    nbytes = None if None in byte_counts else sum(filter(None, byte_counts))
+    nbytes = sum_counts([_count_bytes(scope.get_type(name)) for name in (*proto.input, *proto.output) if name])
     return get_static_shape(scope.get_type(proto.output[0])), flops, nbytes
+
+
+def sum_counts(counts: Sequence[int | None]) -> int | None:
+    """Return None if any count is unknown."""
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _count_bytes(value_type: TypeProto) -> int | None:

@@ -34,7 +34,7 @@ from jitgemm.onnx.errors import add_node_context
 from jitgemm.onnx.models import Path, load_external_data
 from jitgemm.onnx.node import resolve_attributes
 from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
-from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain
+from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain, normalize_node
 from jitgemm.spec.shapes import Shape
 
 _MAX_COMPUTED_SIZE = 64  # elements; enough for shapes, axes and pads
@@ -80,7 +80,9 @@ class Scope:
 class Inference:
     def __init__(self, model: ModelProto, sizes: Mapping[str, int], model_path: Path | None) -> None:
         """`sizes` binds symbolic sizes. `model_path` locates the model's external data."""
-        self._model, self._sizes, self._model_path = model, sizes, model_path
+        self._model = model
+        self._sizes = sizes
+        self._model_path = model_path
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         self.unknown_ops: set[str] = set()  # the visited ops that have no schema
 
@@ -217,9 +219,7 @@ def _infer_outputs(node: NodeProto, scope: Scope, has_subgraph: bool) -> None:
     if key in EXTRA_OPS:
         _infer_extra_op_outputs(node, scope)
         return
-    if domain != node.domain:
-        node = copy.deepcopy(node)
-        node.domain = domain
+    node = normalize_node(node)
     names = [name for name in node.input if name]
     schema = defs.get_schema(op_type, max(scope.opsets[domain], FIRST_REFERENCE_OPSETS.get(key, 0)), domain)
     types = (scope.types if has_subgraph else {}) | {name: scope.get_type(name) for name in names}

@@ -9,7 +9,8 @@ import numpy as np
 from jitgemm.api.attention import attention
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.graph.patterns import SCALED, Match, Replacement, is_fusible_scale
-from jitgemm.onnx.graph.program import SHAPE_EXPRESSION, Value
+from jitgemm.onnx.graph.program import SHAPE_EXPRESSION
+from jitgemm.onnx.node import Value
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
 _ATTENTION = ("MatMul", ("Softmax", "scores"), "value")

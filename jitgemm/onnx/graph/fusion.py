@@ -12,8 +12,8 @@ from onnx import NodeProto, TensorProto, helper
 
 from jitgemm.onnx.graph.attention_fusion import fuse_attention
 from jitgemm.onnx.graph.patterns import SCALED, Graph, Match, Pattern, Replacement, is_fusible_scale
-from jitgemm.onnx.graph.program import StepFunction, Value
-from jitgemm.onnx.node import Node, get_attributes
+from jitgemm.onnx.graph.program import StepFunction
+from jitgemm.onnx.node import Node, Value, get_attributes
 from jitgemm.onnx.op import Op
 from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
 from jitgemm.onnx.ops.base import Epilogue
@@ -28,9 +28,9 @@ def _make_product_pattern(*factors: Pattern) -> Pattern:
     return [("Mul", ("Mul", factors[i], factors[j]), factors[k]) for i, j, k in permutations(range(3)) if i < j]
 
 
-_ERF = ("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])
-_CUBE = [("Pow", "x", 3.0), ("Mul", "x", ("Mul", "x", "x"))]
-_TANH = ("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))
+_ERF: Pattern = ("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])
+_CUBE: Pattern = [("Pow", "x", 3.0), ("Mul", "x", ("Mul", "x", "x"))]
+_TANH: Pattern = ("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))
 _ACTIVATION_PATTERNS: dict[Activation, Pattern] = {
     "relu": ("Relu", "x"),
     "gelu": [
@@ -43,9 +43,12 @@ _ACTIVATION_PATTERNS: dict[Activation, Pattern] = {
 }
 _GELU_APPROXIMATIONS: dict[bytes, Activation] = {b"none": "gelu", b"tanh": "gelu_tanh"}  # by Gelu's `approximate`
 
-_CENTERED = ("Sub", "x", [("ReduceMean", "x"), ("ReduceMean", "x", "axes")])
-_SQUARED = [("Pow", _CENTERED, 2.0), ("Mul", _CENTERED, _CENTERED)]
-_DEVIATION = ("Sqrt", ("Add", [("ReduceMean", _SQUARED), ("ReduceMean", _SQUARED, "variance_axes")], "epsilon"))
+_CENTERED: Pattern = ("Sub", "x", [("ReduceMean", "x"), ("ReduceMean", "x", "axes")])
+_SQUARED: Pattern = [("Pow", _CENTERED, 2.0), ("Mul", _CENTERED, _CENTERED)]
+_DEVIATION: Pattern = (
+    "Sqrt",
+    ("Add", [("ReduceMean", _SQUARED), ("ReduceMean", _SQUARED, "variance_axes")], "epsilon"),
+)
 _EXPANDED_LAYER_NORMALIZATION = ("Add", ("Mul", ("Div", _CENTERED, _DEVIATION), "scale"), "bias")
 _LAYER_NORMALIZATION = [("LayerNormalization", "x", "scale"), ("LayerNormalization", "x", "scale", "bias")]
 _SKIP_LAYER_NORMALIZATION = [
@@ -178,7 +181,8 @@ def fuse_activation(match: Match) -> Replacement | None:
 
 def _match_layer_normalization(match: Match) -> tuple[dict[str, str], float, list[int]] | None:
     """Return the variables, epsilon, and the axes that must all be the last axis."""
-    graph, root_name = match.graph, match.root_name
+    graph = match.graph
+    root_name = match.root_name
     if any(match.root.outputs[1:]):
         return None
     if x := match.extend(root_name, _LAYER_NORMALIZATION):
@@ -223,7 +227,7 @@ def fuse_layer_normalization(match: Match) -> Replacement | None:
     return Replacement(run_normalization, [x[key] for key in ("x", "skip") if key in x])
 
 
-def replace_slow_op(match: Match) -> Replacement | None:
+def replace_reference_op(match: Match) -> Replacement | None:
     """Replace single ops whose reference implementations make many passes, or cost more than a small product."""
     root = match.root
     attributes = {} if root.node is None else get_attributes(root.node)
@@ -252,5 +256,5 @@ RULES = (
     fuse_epilogue,
     fuse_activation,
     fuse_layer_normalization,
-    replace_slow_op,
+    replace_reference_op,
 )

@@ -13,7 +13,8 @@ from onnx import defs
 from jitgemm.onnx.constants import make_read_only
 from jitgemm.onnx.graph.fusion import RULES, bind_product
 from jitgemm.onnx.graph.patterns import Graph, apply_rule
-from jitgemm.onnx.graph.program import SHAPE_EXPRESSION, Program, Step, Value, remove_dead_steps
+from jitgemm.onnx.graph.program import SHAPE_EXPRESSION, Program, Step, remove_dead_steps
+from jitgemm.onnx.node import Value
 from jitgemm.onnx.schemas import is_product
 
 _MAX_EXPRESSION_STEP_COUNT = 32  # bounds the steps that a cache miss repeats

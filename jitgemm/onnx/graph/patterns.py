@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import NodeProto
 
 from jitgemm.onnx.constants import ConstantStore
-from jitgemm.onnx.graph.program import Program, Step, StepFunction, Value
-from jitgemm.onnx.node import get_attributes
+from jitgemm.onnx.graph.program import Program, Step, StepFunction
+from jitgemm.onnx.node import Attributes, Value, get_attributes
 from jitgemm.onnx.schemas import get_op_name
 
 # A pattern describes a value:
@@ -20,7 +20,7 @@ from jitgemm.onnx.schemas import get_op_name
 # - a float matches a scalar constant that is equal to it in the constant's dtype;
 # - a tuple (op_name, *input_patterns) matches the first output of such a step, with Add and Mul in either order;
 # - a list matches any of its alternatives.
-Pattern: TypeAlias = "str | float | tuple[Any, ...] | list[Any]"
+Pattern: TypeAlias = "str | float | Sequence[Pattern]"
 Consumers = defaultdict[str, set[Step | None]]  # the steps that read each value; None for the caller
 SCALED: Pattern = [("Mul", "x", "factor"), ("Div", "x", "divisor")]
 _COMMUTATIVE_OPS = ("Add", "Mul")
@@ -48,7 +48,10 @@ class Match:
     """A subgraph that grows from the value `root_name` towards the inputs of the graph."""
 
     def __init__(self, graph: Graph, producers: Mapping[str, Step], consumers: Consumers, root: Step) -> None:
-        self.graph, self.producers, self._consumers, self.root = graph, producers, consumers, root
+        self.graph = graph
+        self.producers = producers
+        self._consumers = consumers
+        self.root = root
         self.root_name = root.outputs[0]
         self.steps: list[Step] = []
 
@@ -60,14 +63,11 @@ class Match:
                 return variables
         return {}
 
-    def has_pattern(self, name: str, pattern: Pattern) -> bool:
-        return any(self._find_matches(name, pattern, {}))
-
     def is_exclusive(self, name: str) -> bool:
-        """Return whether the value is the root's, or is read only by matched steps. Only such a value may vanish."""
+        """Return whether the value is the root's, or is read only by matched steps. Only such a value is removable."""
         return name in self.root.outputs or self._consumers[name] <= set(self.steps)
 
-    def get_attributes(self, op_name: str) -> list[dict[str, Any]]:
+    def get_attributes(self, op_name: str) -> list[Attributes]:
         """Return the attributes of each matched step of this op."""
         return [get_attributes(x.node) for x in self.steps if x.op_name == op_name and x.node is not None]
 
@@ -127,7 +127,7 @@ def apply_rule(graph: Graph, rule: Rule) -> Graph:
     for step in graph.steps:
         for name in filter(None, step.inputs):
             consumers[name].add(step)
-    positions = {step: position for position, step in enumerate(graph.steps)}
+    step_indices = {step: index for index, step in enumerate(graph.steps)}
     steps = []
     replaced = set[Step]()
     for root in reversed(graph.steps):
@@ -140,7 +140,7 @@ def apply_rule(graph: Graph, rule: Rule) -> Graph:
             steps.append(root)
             continue
         replaced |= members
-        steps.append(_make_guarded_step(replacement, sorted(members, key=positions.__getitem__), graph.constants))
+        steps.append(_make_guarded_step(replacement, sorted(members, key=step_indices.__getitem__), graph.constants))
     return graph._replace(steps=steps[::-1])
 
 

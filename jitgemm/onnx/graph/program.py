@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from onnx import NodeProto
 
-Value = Any  # an ndarray, or one of ONNX's other kinds of value: a list, a dict, a sparse tensor or None
+from jitgemm.onnx.node import Value
+
 StepFunction = Callable[..., Sequence[Value]]  # from the inputs to the outputs
 SHAPE_EXPRESSION = "jitgemm.ShapeExpression"  # the op_name of a step that reads only the shapes of its inputs
 
@@ -48,7 +48,8 @@ class Program:
     """Runs steps in order, and releases each value after its last use so that its memory is reused while cached."""
 
     def __init__(self, steps: Sequence[Step], constants: Mapping[str, Value], output_names: Sequence[str]) -> None:
-        self.steps, self._output_names = steps, output_names
+        self.steps = steps
+        self._output_names = output_names
         free_names = find_free_names(steps, output_names)
         self.input_names = [name for name in free_names if name not in constants]
         self._constants = {"": None} | {name: constants[name] for name in free_names if name in constants}

@@ -6,29 +6,27 @@ here: it needs a whole model with known shapes, and it renames values.
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import NodeProto, TensorProto, TypeProto, helper
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_loop, op_max_pool
 
 from jitgemm.onnx.errors import UnsupportedError
-from jitgemm.onnx.graph.program import Value
-from jitgemm.onnx.ops.extra_ops import Outputs
+from jitgemm.onnx.node import Outputs, Value
 from jitgemm.onnx.schemas import get_op_name
 
 # An adapter takes a `Run`, the inputs, and the attributes as keywords, with the defaults of the node's own version.
 Run = Callable[..., Outputs]  # the reference's newest version of the op, which takes inputs and attributes likewise
 Adapter = Callable[..., Outputs]
 _EVERY_OPSET = sys.maxsize
-
-
-def _run_unchanged(run: Run, *inputs: np.ndarray, **attributes: Any) -> Outputs:
-    return run(*inputs, **attributes)
 
 
 def _run_on_matrix(run: Run, x: np.ndarray, *, axis: int) -> Outputs:
@@ -77,7 +75,7 @@ def _run_one_hot(run: Run, indices: np.ndarray, depth: np.ndarray, values: np.nd
     return run(np.where(indices < 0, depth.item(), indices), depth, values, axis=axis)
 
 
-def _run_resize(run: Run, x: np.ndarray, scales: Any, *, mode: str) -> Outputs:
+def _run_resize(run: Run, x: np.ndarray, scales: ArrayLike, *, mode: str) -> Outputs:
     """The specification gives no coordinates or rounding, so these are ONNX Runtime's."""
     scales = np.asarray(scales, np.float32)
     if mode != "nearest":
@@ -89,12 +87,8 @@ def _run_resize(run: Run, x: np.ndarray, scales: Any, *, mode: str) -> Outputs:
     return (x,)
 
 
-def _run_roi_align(run: Run, *inputs: np.ndarray, **attributes: Any) -> Outputs:
-    return run(*inputs, **attributes, coordinate_transformation_mode="output_half_pixel")
-
-
 def _run_squeeze(run: Run, x: np.ndarray, *, axes: list[int] | None = None) -> Outputs:
-    """The axes may be negative and in any order, as in the next function."""
+    """`axes` may be negative and in any order, as for Unsqueeze."""
     return (x.squeeze(tuple(axes) if axes else None),)
 
 
@@ -121,8 +115,8 @@ _ADAPTERS: dict[str, tuple[int, Adapter]] = {
     "OneHot": (11, _run_one_hot),
     "PRelu": (7, _run_prelu),
     "Resize": (11, _run_resize),
-    "RoiAlign": (16, _run_roi_align),
-    "Selu": (6, _run_unchanged),  # only the defaults differ
+    "RoiAlign": (16, partial(operator.call, coordinate_transformation_mode="output_half_pixel")),
+    "Selu": (6, operator.call),  # only the defaults differ
     "Squeeze": (13, _run_squeeze),
     "Unsqueeze": (13, _run_unsqueeze),
     "Upsample": (_EVERY_OPSET, _run_resize),
@@ -185,7 +179,7 @@ class Loop(op_loop.Loop):
     """The reference's Loop never iterates without `cond`, and concatenates scan outputs instead of stacking them."""
 
     def _run(self, trip_count: Value = None, condition: Value = None, *states: Value, **options: Any) -> Outputs:  # type: ignore[override]
-        body: Any = options.pop("body")
+        body = options.pop("body")
         context = options.pop("context")
         limit = sys.maxsize if trip_count is None else trip_count.item()
         has_condition = condition is not None

@@ -11,20 +11,13 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from jitgemm.api.arguments import store_result
 from jitgemm.api.attention import attention
 from jitgemm.api.matmul import gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.ops.base import (
-    BoundFunction,
-    Epilogue,
-    Operands,
-    Result,
-    Translation,
-    check_out,
-    store_result,
-)
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, check_out
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape
 
@@ -60,12 +53,12 @@ def _count_attention_flops(query_shape: Shape, key_count: int, value_size: int) 
 
 
 def _run_kernel(
-    cache: DispatchCache, operands: Sequence[np.ndarray | None], scale: float | None, is_causal: bool, out: np.ndarray
+    cache: DispatchCache, operands: Operands, scale: float | None, is_causal: bool, out: np.ndarray
 ) -> None:
     """`operands` are the query, the key, the value and the mask."""
     attention(*operands, scale=scale, is_causal=is_causal, out=out, _cache=cache)
     if not out.size and isinstance(cache, PlannedDispatchCache):  # an empty result loads no kernel, but a plan must
-        examples = [None if x is None else np.ones((1, 1, 1, 1), x.dtype) for x in operands]
+        examples: Operands = [None if x is None else np.ones((1, 1, 1, 1), x.dtype) for x in operands]
         attention(*examples, is_causal=is_causal, _cache=cache)
 
 
@@ -103,11 +96,11 @@ class Attention(Translation):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         node = self.node
         attributes = self.node.attributes
-        node.check_rank(0, operands[0], 3, 4)
+        node.check_rank(0, operands[0].shape, 3, 4)
         rank = operands[0].ndim
         dtype = np.dtype(operands[0].dtype.type)
         for index in (1, 2):
-            node.check_rank(index, operands[index], rank)
+            node.check_rank(index, operands[index].shape, rank)
         if rank == 3 and None in self._head_counts:
             raise ValueError("inputs of rank 3 need q_num_heads and kv_num_heads")
         if rank == 4 and node.version >= 25 and any(self._head_counts):
@@ -115,9 +108,9 @@ class Attention(Translation):
         if (operands[4] is None) != (operands[5] is None):
             raise ValueError("past_key and past_value must both be given or both be None")
         if operands[3] is not None:
-            node.check_rank(3, operands[3], 1, 2, 3, 4)
+            node.check_rank(3, operands[3].shape, 1, 2, 3, 4)
         if operands[4] is not None:
-            node.check_rank(4, operands[4], 4)
+            node.check_rank(4, operands[4].shape, 4)
         acc_dtype = get_accumulator_dtype(dtype)
         if attributes.get("softmax_precision") == TensorProto.DOUBLE or operands[2].dtype.type is np.float64:
             acc_dtype = np.dtype(np.float64)
@@ -156,7 +149,7 @@ class Attention(Translation):
 
     def _check_shapes(self, query: Shape, key: Shape, value: Shape, rank: int) -> Shape:
         """Return the shape of the output. Unlike `attention`, ONNX does not broadcast the batch."""
-        (batch_size, head_count, length, head_size) = query
+        batch_size, head_count, length, head_size = query
         key_head_count = key[1]
         is_valid = key[:3] == value[:3] and (key[0], key[3]) == (batch_size, head_size)
         if not is_valid or not key_head_count or head_count % key_head_count:
@@ -212,7 +205,7 @@ class Attention(Translation):
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the output in `acc_dtype`, and `qk_matmul_output` if the node has it."""
         attributes = self.node.attributes
-        (batch_size, head_count, length, head_size) = query.shape
+        batch_size, head_count, length, head_size = query.shape
         group_shape = batch_size, key.shape[1], head_count // key.shape[1], length
 
         def multiply_heads(a: np.ndarray, b: np.ndarray, alpha: float) -> np.ndarray:
@@ -237,7 +230,7 @@ class Attention(Translation):
 
     def infer_cost(self, *shapes: Shape) -> tuple[list[Shape | None], int]:
         if self._has_past:
-            self.node.check_shape_rank(4, shapes[3], 4)
+            self.node.check_rank(4, shapes[3], 4)
         query, key, value = map(_get_head_shape, shapes[:3], self._head_counts)
         key_count = key[2] + (shapes[3][2] if self._has_past else 0)
         presents = [(*x[:2], key_count, x[3]) for x in (key, value)]
@@ -272,10 +265,11 @@ class MicrosoftAttention(Translation):
         return sizes
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        node, head_count = self.node, self._head_count
+        node = self.node
+        head_count = self._head_count
         for index, rank in self._RANKS.items():
             if operands[index] is not None:
-                node.check_rank(index, operands[index], rank)
+                node.check_rank(index, operands[index].shape, rank)
         if operands[3] is not None and operands[3].ndim not in (1, 2, 3):
             raise UnsupportedError(f"a mask_index of rank {operands[3].ndim} is not supported")
         dtype = np.dtype(operands[0].dtype.type)
@@ -284,7 +278,7 @@ class MicrosoftAttention(Translation):
 
         def run_attention(x: Operands, out: np.ndarray | None) -> Result:
             tokens, weights, bias, mask_index, past, mask, _ = x
-            (batch_size, length, _) = tokens.shape
+            batch_size, length, _ = tokens.shape
             col_count = weights.shape[1]
             sizes = self._get_hidden_sizes(col_count)
             node.check_shape(2, bias, (col_count,))
@@ -340,10 +334,10 @@ class MicrosoftAttention(Translation):
 
     def infer_cost(self, *shapes: Shape) -> tuple[list[Shape | None], int]:
         for index, shape in zip(self.shape_indices, shapes, strict=True):
-            self.node.check_shape_rank(index, shape, self._RANKS[index])
+            self.node.check_rank(index, shape, self._RANKS[index])
         _, projection_flops = super().infer_cost(*shapes[:2])
-        (batch_size, length, _) = shapes[0]
-        (query_size, _, value_size) = self._get_hidden_sizes(shapes[1][1])
+        batch_size, length, _ = shapes[0]
+        query_size, _, value_size = self._get_hidden_sizes(shapes[1][1])
         query = _get_head_shape((batch_size, length, query_size), self._head_count)
         key_count = length + (shapes[2][3] if len(shapes) > 2 else 0)
         flops = projection_flops + _count_attention_flops(query, key_count, value_size // self._head_count)

@@ -11,15 +11,16 @@ import numpy as np
 from jitgemm.api.arguments import check_out_array
 from jitgemm.api.describe import describe
 from jitgemm.dispatch.dispatch_cache import DispatchCache
-from jitgemm.onnx.node import Node
+from jitgemm.onnx.node import Node, Outputs
 from jitgemm.operands.convert import as_out
 from jitgemm.operands.packed import Packed
 from jitgemm.operands.packing import pack
+from jitgemm.spec.dtypes import Activation
 from jitgemm.spec.shapes import Shape
 
 # An array, a `Packed` or None for each input of the schema. Which of them depends on the op and the index.
 Operands = Sequence[Any]
-Result = np.ndarray | tuple[np.ndarray | None, ...]
+Result = np.ndarray | Outputs
 BoundFunction = Callable[[Operands, np.ndarray | None], Result]  # (operands, out)
 
 
@@ -28,7 +29,7 @@ class Epilogue(NamedTuple):
 
     alpha: float = 1.0
     bias: np.ndarray | None = None
-    activation: str | None = None
+    activation: Activation | None = None
 
 
 class Translation(ABC):
@@ -43,7 +44,8 @@ class Translation(ABC):
     fuses_bias_and_activation = False
 
     def __init__(self, node: Node, epilogue: Epilogue) -> None:
-        self.node, self.epilogue = node, epilogue
+        self.node = node
+        self.epilogue = epilogue
         self.transpose_a = bool(node.attributes.get("transA"))
         self.transpose_b = bool(node.attributes.get("transB"))
 
@@ -54,11 +56,11 @@ class Translation(ABC):
         If `is_prepacked`, the right operand is the result of `pack_weights`, with `transpose_b` already applied.
         """
 
-    def pack_weights(self, *weights: Any) -> Packed:
+    def pack_weights(self, weights: Operands) -> Packed:
         return pack(weights[0], transpose_b=self.transpose_b)
 
     def get_packing_key(self) -> Hashable:
-        """Return what the result of `pack_weights` depends on, besides its arguments."""
+        """Return what the result of `pack_weights` depends on, besides `weights`."""
         return self.transpose_b
 
     def has_bias_input(self) -> bool:
@@ -80,12 +82,3 @@ class Translation(ABC):
 def check_out(out: np.ndarray | None, shape: Shape, dtype: np.dtype) -> None:
     if out is not None:
         check_out_array(as_out(out), shape, dtype)
-
-
-def store_result(result: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-    """Return `result`, or copy it to `out`, for an op whose last step is not a kernel."""
-    if out is None:
-        return result
-    check_out(out, result.shape, result.dtype)
-    out[...] = result
-    return out

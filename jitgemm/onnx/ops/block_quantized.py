@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class BlockQuantizedMatMul(Translation):
             bias = fused_bias
             if bias_index is not None and x[bias_index] is not None:
                 node.check_shape(bias_index, bias := x[bias_index], bias_shape)
-            b = x[1] if is_prepacked else self.pack_weights(*get_weights(x))
+            b = x[1] if is_prepacked else self.pack_weights(get_weights(x))
             return gemm(x[0], b, bias, activation=activation, out=out, _cache=cache)
 
         return run_matmul
@@ -86,7 +85,7 @@ class MatMulBnb4(BlockQuantizedMatMul):
         if not node.attributes["transB"]:
             self.weight_shape = self.n, self.k
 
-    def pack_weights(self, *weights: Any) -> Packed:
+    def pack_weights(self, weights: Operands) -> Packed:
         data, absmax = weights
         weight_count = self.n * self.k
         self.node.check_size(1, data, ceil_div(weight_count, 2))
@@ -119,7 +118,7 @@ class MatMulNBits(BlockQuantizedMatMul):
         if node.attributes["accuracy_level"] not in range(5):  # a minimum, which float arithmetic meets
             raise ValueError(f"accuracy_level must be 0 to 4, but is {node.attributes['accuracy_level']}")
 
-    def pack_weights(self, *weights: Any) -> Packed:
+    def pack_weights(self, weights: Operands) -> Packed:
         data, scales, zero_points, block_indices = weights
         node = self.node
         n = self.n

@@ -7,12 +7,13 @@ from math import prod
 
 import numpy as np
 
+from jitgemm.api.arguments import store_result
 from jitgemm.api.einsum import einsum
 from jitgemm.api.matmul import batch_matmul, gemm
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape
 from jitgemm.spec.subscripts import bind_label_sizes, parse_subscripts
@@ -96,21 +97,16 @@ class Gemm(Translation):
     fuses_bias_and_activation = True
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
-        return self._bind_gemm(cache, operands, is_prepacked, self.epilogue.activation, None)
+        return self._bind_gemm(cache, operands, is_prepacked, None)
 
     def _bind_gemm(
-        self,
-        cache: DispatchCache,
-        operands: Operands,
-        is_prepacked: bool,
-        activation: str | None,
-        dtype: np.dtype | None,
+        self, cache: DispatchCache, operands: Operands, is_prepacked: bool, dtype: np.dtype | None
     ) -> BoundFunction:
         node = self.node
-        bias = self.epilogue.bias
+        _, bias, activation = self.epilogue
         if node.version < 29:
-            node.check_rank(0, operands[0], 2)
-        node.check_rank(1, operands[1], 2)
+            node.check_rank(0, operands[0].shape, 2)
+        node.check_rank(1, operands[1].shape, 2)
         alpha = node.attributes["alpha"]
         beta = node.attributes["beta"] if bias is None else 1.0
         transpose_a = self.transpose_a
@@ -154,15 +150,16 @@ class FusedGemm(Gemm):
         if actual != expected:
             raise ValueError(f"activation {name!r} takes the attributes {expected}, but the node has {actual}")
         self._parameters = [node.attributes[key] for key in expected]
+        self.epilogue = Epilogue(activation="relu" if name == "Relu" else None)
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         if self._activation not in _NUMPY_ACTIVATIONS:
-            return self._bind_gemm(cache, operands, is_prepacked, "relu" if self._activation else None, None)
+            return super().bind(cache, operands, is_prepacked)
         dtype = np.dtype(operands[0].dtype.type)
         activate = _NUMPY_ACTIVATIONS[self._activation][1]
         if dtype.kind != "f":
             raise TypeError(f"activation {self._activation!r} needs floats, but the inputs have type {dtype}")
-        multiply = self._bind_gemm(cache, operands, is_prepacked, None, get_accumulator_dtype(dtype))
+        multiply = self._bind_gemm(cache, operands, is_prepacked, get_accumulator_dtype(dtype))
         return lambda x, out: store_result(
             activate(multiply(x, None), *self._parameters).astype(dtype, copy=False), out
         )

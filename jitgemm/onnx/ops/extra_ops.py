@@ -12,12 +12,12 @@ from onnx import NodeProto
 
 from jitgemm.api.matmul import gemm
 from jitgemm.onnx.errors import UnsupportedError
+from jitgemm.onnx.node import Outputs
 from jitgemm.onnx.ops.row_ops import LayerNormalizer
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
 from jitgemm.spec.shapes import can_broadcast_to
 
-Outputs = tuple[np.ndarray | None, ...]
 DEFAULT_EPSILON = 1e-12
 
 
@@ -28,14 +28,6 @@ def apply_activation(x: np.ndarray, activation: Activation, bias: np.ndarray | N
         raise ValueError(f"bias is {bias.dtype}{bias.shape}, but the input is {x.dtype}{x.shape}")
     bias_row = np.zeros(rows.shape[1], x.dtype) if bias is None or not x.size else bias
     return gemm(np.ones((len(rows), 1), x.dtype), bias_row[None], rows, activation=activation).reshape(x.shape)
-
-
-def _run_gelu(x: np.ndarray) -> Outputs:
-    return (apply_activation(x, "gelu"),)
-
-
-def _run_bias_gelu(x: np.ndarray, bias: np.ndarray) -> Outputs:
-    return (apply_activation(x, "gelu", bias),)
 
 
 def _normalize_sum(
@@ -126,8 +118,8 @@ class ExtraOp(NamedTuple):
 
 
 EXTRA_OPS = {
-    (MICROSOFT_DOMAIN, "Gelu"): ExtraOp(_run_gelu),
-    (MICROSOFT_DOMAIN, "BiasGelu"): ExtraOp(_run_bias_gelu),
+    (MICROSOFT_DOMAIN, "Gelu"): ExtraOp(lambda x: (apply_activation(x, "gelu"),)),
+    (MICROSOFT_DOMAIN, "BiasGelu"): ExtraOp(lambda x, bias: (apply_activation(x, "gelu", bias),)),
     (MICROSOFT_DOMAIN, "SkipLayerNormalization"): ExtraOp(_run_skip_layer_normalization, {1: "mean", 2: "inv_std_var"}),
     (MICROSOFT_DOMAIN, "EmbedLayerNormalization"): ExtraOp(_run_embed_layer_normalization),
 }

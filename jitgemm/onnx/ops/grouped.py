@@ -25,7 +25,7 @@ class GroupedMatMul(Translation):
         node = self.node
         transpose_b = self.transpose_b and not is_prepacked
         for index, rank in enumerate(_RANKS):
-            node.check_rank(index, operands[index], rank)
+            node.check_rank(index, operands[index].shape, rank)
         dtype = np.dtype(operands[0].dtype.type)
         acc_dtype = dtype if operands[3] is None else get_accumulator_dtype(dtype)  # round once, after the bias
 
@@ -60,7 +60,7 @@ class GroupedMatMul(Translation):
 
     def infer_cost(self, *shapes: Shape) -> tuple[list[Shape | None], int]:
         for index, rank in enumerate(_RANKS):
-            self.node.check_shape_rank(index, shapes[index], rank)
+            self.node.check_rank(index, shapes[index], rank)
         (m, k), weights_shape, indices_shape = shapes
         if (m, k) != (indices_shape[0], weights_shape[2 if self.transpose_b else 1]):
             raise ValueError(f"the tokens, weights and group indices have the incompatible shapes {shapes}")

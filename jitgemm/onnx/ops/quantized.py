@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from jitgemm.api.arguments import store_result
 from jitgemm.api.quantized import matmul_integer, qlinear_matmul
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, store_result
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation
 from jitgemm.onnx.ops.row_ops import quantize_dynamically
 
 _ONE = np.ones((), np.float32)
@@ -72,7 +73,7 @@ class MatMulIntegerToFloat(Translation):
 
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         node = self.node
-        (_, fused_bias, activation) = self.epilogue
+        _, fused_bias, activation = self.epilogue
         is_half = operands[2].dtype.type is np.float16
 
         def run_matmul(x: Operands, out: np.ndarray | None) -> Result:
@@ -111,8 +112,8 @@ class QGemm(Translation):
     def bind(self, cache: DispatchCache, operands: Operands, is_prepacked: bool) -> BoundFunction:
         node = self.node
         alpha = np.float32(self.node.attributes["alpha"])
-        node.check_rank(0, operands[0], 2)
-        node.check_rank(3, operands[3], 2)
+        node.check_rank(0, operands[0].shape, 2)
+        node.check_rank(3, operands[3].shape, 2)
         transpose_a = self.transpose_a
         transpose_b = self.transpose_b and not is_prepacked
         if transpose_b and not isinstance(operands[3], np.ndarray):

@@ -226,7 +226,8 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
         params.y = _get_data(y)
         params.size = size
         params.scale, params.zero_point = _get_data(scale), _get_data(zero_point)
-        params.max_bits, params.min_bits = 0, _SIGN_BIT  # 0.0 and -0.0
+        params.max_bits = 0  # 0.0
+        params.min_bits = _SIGN_BIT  # -0.0
         _run_tasks(find_range, get_address(params), task_count, size)
         _run_tasks(quantize_values, get_address(params), task_count, size)
         store_parameters(params)

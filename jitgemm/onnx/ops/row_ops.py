@@ -31,7 +31,8 @@ class LayerNormalizer:
             raise TypeError(f"the inputs must have the type of the scale, {self._dtype}")
         if skip is not None and skip.shape != x.shape:
             x, skip = np.broadcast_arrays(x, skip)
-        dtype, col_count = self._compute_dtype, self._col_count
+        dtype = self._compute_dtype
+        col_count = self._col_count
         if x.shape[-1:] != (col_count,):
             raise ValueError(f"the input has shape {x.shape}, but the scale has shape {(col_count,)}")
         kernel = load_normalization_kernel(dtype.itemsize, skip is not None)
