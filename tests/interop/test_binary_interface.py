@@ -1,6 +1,7 @@
 """What the machine code of a function that was cached with jitgemm 0.2.0 does, written out with its literal values."""
 
 import ctypes
+import importlib
 
 import numpy as np
 import pytest
@@ -61,6 +62,11 @@ def test_layout_of_chain_request(resolve, encoded):
     assert submit(request) != 0
     with pytest.raises(ValueError, match="K is 3 in the first and 2 in the second"):
         raise ResolutionError(int(request[3]))
+
+
+@pytest.mark.parametrize("name", ["overloads", "vector_overloads", "chain_overloads", "resolver", "numba.overloads"])
+def test_modules_that_numba_imports_to_load_a_cached_caller(name):
+    importlib.import_module(f"jitgemm.interop.{name}")
 
 
 def test_exceptions_take_their_arguments():
