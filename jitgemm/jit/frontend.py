@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import binding, ir
 from numba.core import (
@@ -40,7 +40,7 @@ from jitgemm.jit.structs import WORD
 from jitgemm.jit.subset import INSTRUCTIONS, normalize_function, reject
 
 _ArgumentTypes = tuple[types.Type, ...]
-_Instance = tuple[Callable[..., Any], _ArgumentTypes]
+_Instance = tuple[Callable[..., object], _ArgumentTypes]
 
 
 class _FunctionType(types.Function):
@@ -49,17 +49,17 @@ class _FunctionType(types.Function):
     Numba's own template for an intrinsic would import all of its registries, and keep each instantiation for ever.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         self.typing_key = function
         self.templates = ()
         types.Type.__init__(self, f"jitgemm.{function.__name__}@{id(function)}")
 
     @property
-    def key(self) -> Callable[..., Any]:
+    def key(self) -> Callable[..., object]:
         return self.function
 
-    def get_call_type(self, context: Any, args: _ArgumentTypes, kwargs: Any) -> Signature:
+    def get_call_type(self, context: typing.BaseContext, args: _ArgumentTypes, kwargs: object) -> Signature:
         if isinstance(self.function, Intrinsic):
             return type_intrinsic(self.function, args)[0]
         args = tuple(types.int64 if isinstance(x, types.Integer | types.Boolean) else x for x in args)
@@ -93,7 +93,9 @@ class _TypingContext(typing.BaseContext):
         is_function = value is min or value is max or isinstance(value, Intrinsic) or hasattr(value, "is_jitable")
         return _FunctionType(value) if is_function else super().resolve_value_type(value)  # type: ignore[arg-type]
 
-    def resolve_function_type(self, function: Any, args: Sequence[types.Type], kwargs: Any) -> Signature | None:
+    def resolve_function_type(
+        self, function: types.Type, args: Sequence[types.Type], kwargs: object
+    ) -> Signature | None:
         return self._resolve_call(function, tuple(args), _NO_KEYWORDS)
 
 
@@ -112,13 +114,13 @@ class _CallConvention(callconv.BaseCallConv):
             self.context.get_return_type(return_type), map(self.context.get_argument_type, argument_types)
         )
 
-    def decorate_function(self, function: ir.Function, *args: Any, **kwargs: Any) -> None:
+    def decorate_function(self, function: ir.Function, *args: object, **kwargs: object) -> None:
         function.attributes.add("nounwind")
 
     def _make_call_helper(self, builder: ir.IRBuilder) -> None:
         pass
 
-    def return_user_exc(self, builder: ir.IRBuilder, *args: Any, **kwargs: Any) -> None:
+    def return_user_exc(self, builder: ir.IRBuilder, *args: object, **kwargs: object) -> None:
         """Numba emits this for a `range` whose step is 0."""
         builder.unreachable()
 
@@ -140,7 +142,7 @@ class _TargetContext(cpu.CPUContext):
     def post_lowering(self, module: ir.Module, library: _Library) -> None:
         pass
 
-    def get_function(self, function: Any, signature: Signature, _firstcall: bool = True) -> Callable[..., ir.Value]:
+    def get_function(self, function: object, signature: Signature, _firstcall: bool = True) -> Callable[..., ir.Value]:
         key = function.typing_key if isinstance(function, types.Function) else function
         if key in (min, max):
             return partial(_emit_extremum, "llvm.smin.i64" if key is min else "llvm.smax.i64")
@@ -154,7 +156,12 @@ class _TargetContext(cpu.CPUContext):
         return super().get_function(function, signature, _firstcall)
 
     def _emit_call(
-        self, function: Callable[..., Any], signature: Signature, builder: ir.IRBuilder, args: Any, loc: Any = None
+        self,
+        function: Callable[..., object],
+        signature: Signature,
+        builder: ir.IRBuilder,
+        args: Sequence[ir.Value],
+        loc: object = None,
     ) -> ir.Value:
         args = [
             builder.ptrtoint(self._declare(builder, _get_entry_instance(kind.function)), WORD)
@@ -177,25 +184,36 @@ class _Interpreter(interpreter.Interpreter):
 
 
 class _Lower(lowering.Lower):
-    def lower_binop(self, result_type: types.Type, expression: numba_ir.Expr, function: Any) -> ir.Value:
+    def lower_expr(self, result_type: types.Type, expression: numba_ir.Expr) -> ir.Value:
+        if expression.op == "unary" and expression.fn is operator.invert and result_type == types.boolean:
+            reject(self.loc, "the operator ~ on a bool")  # Numba computes `not`, and Python -1 or -2
+        return super().lower_expr(result_type, expression)
+
+    def lower_binop(
+        self, result_type: types.Type, expression: numba_ir.Expr, function: Callable[[int, int], int]
+    ) -> ir.Value:
         """Each operator is one instruction on words. Numba would search its overloads again for every use."""
         lhs, rhs = (self._load_word(x.name) for x in (expression.lhs, expression.rhs))
         if function in INSTRUCTIONS:
             if self.library.is_checked:
-                self._check_operands(function, lhs, rhs)
+                rhs = self._check_operands(function, lhs, rhs)
             result = getattr(self.builder, INSTRUCTIONS[function])(lhs, rhs)
             return self.builder.trunc(result, ir.IntType(1)) if result_type == types.boolean else result
         return self.builder.icmp_signed(OPERATORS_TO_BUILTINS[function], lhs, rhs)
 
-    def _check_operands(self, function: Callable[[int, int], int], lhs: ir.Value, rhs: ir.Value) -> None:
+    def _check_operands(self, function: Callable[[int, int], int], lhs: ir.Value, rhs: ir.Value) -> ir.Value:
+        """Return `rhs`, or 1 if the check fails: a division by 0 would trap before the failure is reported."""
         builder = self.builder
-        location = f"{self.loc.filename}:{self.loc.line}"
         if function in (operator.floordiv, operator.mod):
             has_failed = builder.or_(builder.icmp_signed("<", lhs, WORD(0)), builder.icmp_signed("<=", rhs, WORD(0)))
-            checks.emit_check(builder, has_failed, f"{location}: a dividend is negative, or a divisor is not positive")
+            reason = "a dividend is negative, or a divisor is not positive"
         elif function in (operator.lshift, operator.rshift):
             has_failed = builder.icmp_unsigned(">=", rhs, WORD(WORD.width))
-            checks.emit_check(builder, has_failed, f"{location}: a shift count is not from 0 to 63")
+            reason = "a shift count is not from 0 to 63"
+        else:
+            return rhs
+        checks.emit_check(builder, has_failed, f"{self.loc.filename}:{self.loc.line}: {reason}")
+        return builder.select(has_failed, WORD(1), rhs)
 
     def _load_word(self, name: str) -> ir.Value:
         if not isinstance(self.typeof(name), types.Integer | types.Boolean):
@@ -204,7 +222,7 @@ class _Lower(lowering.Lower):
         return value if value.type == WORD else self.builder.zext(value, WORD)
 
 
-def _emit_extremum(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], loc: Any = None) -> ir.Value:
+def _emit_extremum(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], loc: object = None) -> ir.Value:
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(WORD, [WORD, WORD]), name)
     return reduce(lambda left, right: builder.call(function, [left, right]), args)
 
@@ -234,7 +252,7 @@ class _Library:
         self.source = str(module)
 
 
-def _run_type_inference(function: Callable[..., Any], argument_types: _ArgumentTypes) -> _TypedFunction:
+def _run_type_inference(function: Callable[..., object], argument_types: _ArgumentTypes) -> _TypedFunction:
     context = _get_context()
     identity = bytecode.FunctionIdentity.from_function(function)
     function_ir = _Interpreter(identity).interpret(bytecode.ByteCode(identity))
@@ -264,7 +282,7 @@ def _lower_function(
     return library
 
 
-def _get_entry_instance(function: Callable[..., Any]) -> _Instance:
+def _get_entry_instance(function: Callable[..., object]) -> _Instance:
     return function, (types.int64,) * function.__code__.co_argcount
 
 

@@ -68,7 +68,7 @@ def _check_value(value: ir.Inst) -> None:
     elif isinstance(value, ir.Expr) and value.op in ("binop", "inplace_binop", "unary"):
         function = value.immutable_fn if value.op == "inplace_binop" else value.fn
         if function not in _OPERATORS:
-            reject(value.loc, f"the operator {OPERATORS_TO_BUILTINS[function]}")
+            reject(value.loc, f"the operator {OPERATORS_TO_BUILTINS.get(function, function.__name__)}")
     elif isinstance(value, ir.Expr) and value.op == "call":
         if value.kws or value.vararg or value.varkwarg:
             reject(value.loc, "keyword or starred arguments")
@@ -129,7 +129,7 @@ def _rewrite_assertions(blocks: dict[int, ir.Block]) -> None:
 
 
 def _raises_assertion_error(block: ir.Block) -> bool:
-    values = (getattr(statement.value, "value", None) for statement in block.find_insts(ir.Assign))
+    values = (x.value.value for x in block.find_insts(ir.Assign) if isinstance(x.value, ir.Global | ir.Const))
     return isinstance(block.terminator, ir.Raise) and any(value is AssertionError for value in values)
 
 

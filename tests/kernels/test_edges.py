@@ -1,6 +1,6 @@
 """Every strategy at sizes 0, 1 and around each block boundary, against the reference kernel.
 
-Outputs are poisoned, and operands adjoin guard pages.
+Outputs are poisoned, and operands adjoin guard pages, and the planner and the driver run in the checked mode.
 """
 
 import numpy as np
@@ -14,8 +14,14 @@ from tests.support.cases import (
     check_quantized_matmul,
     generate_boundary_cases,
 )
-from tests.support.dispatcher import record_descriptors
+from tests.support.dispatcher import record_descriptors, use_checked_kernels
 from tests.support.operands import KERNEL_DTYPES, LAYOUTS, make_exact_array, make_poisoned_array
+
+
+@pytest.fixture(autouse=True)
+def _use_checked_kernels():
+    with use_checked_kernels():
+        yield
 
 
 def test_float32_at_every_boundary_of_every_strategy(rng):

@@ -6,14 +6,18 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from jitgemm.dispatch import loader
 from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE
 from jitgemm.dispatch.gemm.entry import PLAN_CACHE
+from jitgemm.dispatch.gemm.site import get_gemm_site
 from jitgemm.dispatch.hash_table import TableEntry
 from jitgemm.dispatch.loader import get_kernel_loader
 from jitgemm.dispatch.request import Flag, Status
 from jitgemm.dispatch.specialization import specializer
 from jitgemm.dispatch.specialization.state import SPECIALIZATION
 from jitgemm.jit import compiler
+from jitgemm.jit.checks import enable_checks
+from jitgemm.kernels.context import KernelSlot
 from jitgemm.kernels.key import KernelKey
 from jitgemm.targets import get_active_target
 
@@ -112,8 +116,32 @@ def use_cpu_target(name):
 
 
 @contextmanager
+def use_checked_kernels():
+    """Load the call path, the planner and the driver anew, with their assertions and preconditions compiled in."""
+
+    def clear_caches():
+        get_kernel_loader.cache_clear()
+        get_gemm_site.cache_clear()
+        DEFAULT_CACHE.clear()
+        SPECIALIZATION.generation += 1  # invalidates the cached descriptors
+
+    clear_caches()
+    old_loaders = set(loader._loaders_by_context.values())
+    try:
+        with enable_checks():
+            yield
+    finally:
+        clear_caches()
+    checked_addresses = {address for spec, address in compiler._addresses.items() if spec.is_checked}
+    for slot in (KernelSlot.PLANNER, KernelSlot.DRIVER):
+        addresses = {x.context.kernel_table[slot] for x in set(loader._loaders_by_context.values()) - old_loaders} - {0}
+        assert addresses
+        assert addresses <= checked_addresses
+
+
+@contextmanager
 def specialize_immediately():
-    """As if the first call of a new shape took long enough to earn a specialized macrokernel."""
+    """As if the first call of a new shape took long enough to exceed the threshold for a specialized macrokernel."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SPECIALIZATION, "initial_threshold_nanoseconds", 0)
         patch.setattr(specializer, "COMPILE_SECONDS", 0)
