@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from jitgemm.bench.libraries import JITGEMM, Variant, get_variants
+from jitgemm.bench.libraries import JITGEMM, REFERENCE, Variant, get_variants
 from jitgemm.bench.operations import Arguments, ExpectedResult, Workload
 from jitgemm.bench.timing import WINDOW_SECONDS, measure_min_seconds, warm_up
 
@@ -39,7 +39,7 @@ class BenchmarkResult:
 
     @property
     def fastest_baseline(self) -> Measurement | None:
-        return self.get_fastest(*{x.library for x in self.measurements} - {JITGEMM})
+        return self.get_fastest(*{x.library for x in self.measurements} - {JITGEMM, REFERENCE})
 
     @property
     def speedup(self) -> float | None:

@@ -16,7 +16,7 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from jitgemm.api.describe import describe
-from jitgemm.bench.libraries import BASELINES, JITGEMM, get_installed_baselines
+from jitgemm.bench.libraries import BASELINES, JITGEMM, REFERENCE, get_installed_baselines
 from jitgemm.bench.operations import Workload
 from jitgemm.bench.runner import BenchmarkResult, Measurement, run_benchmark
 from jitgemm.bench.system_info import SystemInfo, get_system_info
@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     ):
         if not progress.is_terminal:
             progress.print(f"[{len(results) + 1}/{len(workloads)}] {workload}", soft_wrap=True)
-        results.append((family, run_benchmark(workload, baselines, args.seconds)))
+        times_reference = family not in FAMILIES or workload is FAMILIES[family][0]
+        results.append((family, run_benchmark(workload, baselines + [REFERENCE] * times_reference, args.seconds)))
     if args.json:
         records = [_make_json_record(*x) for x in results]
         print(json.dumps({"machine": system_info, "speedups": _summarize(results), "results": records}, indent=2))
@@ -109,6 +110,8 @@ def _summarize(results: list[tuple[str, BenchmarkResult]]) -> dict[str, float]:
 
 
 def _make_json_record(family: str, result: BenchmarkResult) -> dict[str, object]:
+    reference = result.get_fastest(REFERENCE)
+    measurements = [x for x in result.measurements if x is not reference]
     return {
         "family": family,
         "category": _get_category(family),
@@ -116,7 +119,8 @@ def _make_json_record(family: str, result: BenchmarkResult) -> dict[str, object]
         "flops": result.workload.flops,
         "speedup": result.speedup,
         "fastest_peer": result.fastest_baseline and result.fastest_baseline.library,
-        "times": [{"library": x.library, "way": x.variant, "seconds": x.seconds} for x in result.measurements],
+        "times": [{"library": x.library, "way": x.variant, "seconds": x.seconds} for x in measurements],
+        "reference_seconds": reference and reference.seconds,
         "faults": [asdict(x) for x in result.failures],
     }
 
@@ -141,6 +145,8 @@ def _make_table(system_info: SystemInfo, baselines: list[str], results: list[tup
         jitgemm_cell = _format_duration(result.jitgemm_measurement) if result.jitgemm_measurement else "[red]incorrect"
         baseline_cells = (_format_duration(baseline), baseline.library) if baseline else ("", "none")
         table.add_row(family, str(result.workload), jitgemm_cell, *baseline_cells, _format_speedup(result.speedup))
+        if reference := result.get_fastest(REFERENCE):
+            table.add_row("", "  on the reference kernel", _format_duration(reference), style="dim")
     if len(results) > 1:
         for category, speedup in _summarize(results).items():
             table.add_row(category, "geometric mean", "", "", "", _format_speedup(speedup), style="bold")

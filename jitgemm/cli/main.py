@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from jitgemm import __version__
+from jitgemm.cli.compile_notice import enable_compile_notice
 
 COMMANDS = ("info", "bench", "cost", "run", "precompile")  # each is a module of this package
 _EXIT_INTERRUPTED = 130
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in modules.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
+    enable_compile_notice()
     try:
         return modules[args.command].run(args)
     except (ValueError, TypeError, OSError, MemoryError) as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -48,7 +48,7 @@ class KernelSpec(NamedTuple):
 
 
 _addresses: dict[KernelSpec, int] = {}
-on_compile: Callable[[KernelSpec], AbstractContextManager[object]] = nullcontext  # surrounds each compilation
+on_compile: Callable[[], None] | None = None  # called before each compilation
 
 
 def load_function(spec: KernelSpec) -> int:
@@ -60,7 +60,9 @@ def load_function(spec: KernelSpec) -> int:
             if spec not in _addresses:
                 entry = read_entry(spec.cache_key)
                 if entry is None:
-                    with on_compile(spec), _disable_garbage_collection():
+                    if on_compile:
+                        on_compile()
+                    with _disable_garbage_collection():
                         entry = _compile_entry(spec)
                     write_entry(spec.cache_key, entry)
                 _addresses[spec] = _link_entry(entry, spec.uses_prange)

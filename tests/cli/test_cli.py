@@ -25,6 +25,7 @@ def _wide_terminal(monkeypatch):
 def _stub_measurements(monkeypatch):
     """Replace the runner with a stub, because running every workload would compile every dtype."""
     measurements = [Measurement("jitgemm", "batch_matmul", 5e-4), Measurement("numpy", "matmul", 1.5e-3)]
+    measurements.append(Measurement("reference", "reference_matmul", 1e-3))
     monkeypatch.setattr(bench, "run_benchmark", lambda workload, *_: BenchmarkResult(workload, measurements, []))
 
 
@@ -53,13 +54,17 @@ def test_bench_times_given_shapes_and_prints_progress_to_stderr(capsys):
     assert list(result["times"][0]) == ["library", "way", "seconds"]
     assert result["speedup"] == min(baseline_seconds) / jitgemm_seconds
     assert result["faults"] == empty["faults"] == []
+    assert result["reference_seconds"] > 0
+    assert {time["library"] for time in result["times"]} == {"jitgemm", "numpy"}
     assert "[2/2] 0x2 @ 2 float64" in err
 
 
 @pytest.mark.usefixtures("_stub_measurements")
 def test_bench_shows_one_workload_of_each_family_by_default(capsys):
     assert main(["bench"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "3.00x" in line]
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.split() for line in lines if "3.00x" in line]
+    assert "on the reference kernel 1 ms" in [" ".join(line.split()) for line in lines]
     assert [row[0] for row in rows] == [*FAMILIES, "products", "programs"]
     assert rows[0][-6:] == ["500", "µs", "1.5", "ms", "numpy", "3.00x"]
 

@@ -122,3 +122,30 @@ def test_missing_program_prints_one_line(capsys, arguments, cause):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("jitgemm run: error: ")
     assert cause in line
+
+
+def test_filled_cache_imports_no_numba(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "2")  # more threads may run on Numba's pool
+    (tmp_path / "program.py").write_text(
+        "import sys, numpy\na = numpy.ones((100, 3, 3))\nprint((a @ a).sum(), *sys.modules)"
+    )
+    run_command(tmp_path, "program.py")
+    total, *module_names = run_command(tmp_path, "program.py").stdout.split()
+    assert total == "2700.0"
+    assert "jitgemm.dispatch.gemm.site" in module_names
+    assert {"numba", "ml_dtypes", "onnx", "opt_einsum", "rich"} & set(module_names) == set()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudoterminal")
+def test_terminal_gets_one_notice_of_compilation(tmp_path):
+    (tmp_path / "program.py").write_text("import numpy\nimport sys\nprint('done', file=sys.stderr)")
+    environment = os.environ | {"PYTHONPATH": str(PACKAGE_DIRECTORY.parent), "JITGEMM_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "jitgemm", "run", "program.py"]
+    for expected in (["jitgemm: compiling kernels that are not in the cache yet", "done"], ["done"]):
+        primary_descriptor, secondary_descriptor = os.openpty()
+        with open(primary_descriptor, "rb", 0) as primary, open(secondary_descriptor, "wb", 0) as secondary:
+            subprocess.run(command, cwd=tmp_path, env=environment, stderr=secondary, check=True, timeout=600)
+            output = b""
+            while b"done" not in output:
+                output += primary.read(4096)
+        assert output.decode().splitlines() == expected

@@ -5,8 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+import jitgemm
 from jitgemm import describe
+from jitgemm.kernels import reference
 from jitgemm.kernels.reference import BLOCK_K, TILE_M, TILE_N, reference_matmul
+from tests.onnx.graphs import make_node, parse_model
+from tests.support.dispatcher import use_cpu_target
 from tests.support.operands import KERNEL_DTYPES, LAYOUTS, make_exact_array, make_random_array
 from tests.support.process import run_in_subprocess
 from tests.support.reference import assert_matmul_close, assert_matmul_exact
@@ -61,6 +65,41 @@ def test_invalid_operands_are_rejected():
         reference_matmul(np.ones((2, 3)), np.ones((4, 2)))
     with pytest.raises(TypeError, match="object, which has no kernel"):
         reference_matmul(np.ones(2, object), np.ones(2))
+
+
+@pytest.fixture
+def reference_calls(monkeypatch):
+    """Sets JITGEMM_CPU=reference, and lists the calls of the compiled reference kernel."""
+    calls = []
+    multiply_batch = reference._multiply_batch
+    monkeypatch.setattr(reference, "_multiply_batch", lambda *args: calls.append(multiply_batch(*args)))
+    with use_cpu_target("reference"):
+        yield calls
+
+
+def test_reference_target_runs_batch_matmul(rng, reference_calls):
+    a, b = make_exact_array(rng, (2, 5, 7)), make_exact_array(rng, (7, 9))
+    out = np.empty((2, 5, 9), np.float64)
+    assert jitgemm.batch_matmul(a, b, out) is out
+    np.testing.assert_array_equal(out, a @ b)
+    for _ in range(2):  # a repeated call must not find a site
+        assert_matmul_exact(jitgemm.batch_matmul(a, b), a, b)
+    assert_matmul_exact(jitgemm.batch_matmul(a.mT, b.T, transpose_a=True, transpose_b=True), a, b)
+    assert_matmul_exact(jitgemm.batch_matmul(a, jitgemm.pack(b)), a, b)
+    np.testing.assert_array_equal(jitgemm.batch_matmul(1j * a, b, conjugate_a=True), -1j * a @ b, strict=True)
+    assert jitgemm.batch_matmul(b[0], b[0]) == b[0] @ b[0]
+    assert len(reference_calls) == 7
+
+
+def test_reference_target_runs_onnx_matmul(rng, reference_calls):
+    a, b = make_exact_array(rng, (2, 5, 7)), make_exact_array(rng, (7, 9))
+    model = parse_model("graph (float[2, 5, 7] a) => (float[2, 5, 9] y) { y = MatMul(a, b) }", b=b)
+    evaluator = jitgemm.onnx.Evaluator(model)
+    op = jitgemm.onnx.make_op(make_node("MatMul"), 18)
+    for multiply in [lambda: op(a, b), lambda: evaluator.run(None, {"a": a})[0]] * 2:
+        reference_calls.clear()
+        assert_matmul_exact(multiply(), a, b)
+        assert len(reference_calls) == 1
 
 
 def test_module_is_imported_and_compiled_lazily():

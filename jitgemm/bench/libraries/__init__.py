@@ -15,6 +15,7 @@ from jitgemm.bench.operations import Arguments, Workload
 
 Variant = tuple[str, Callable[[], object]]  # a label and the call to time
 JITGEMM = "jitgemm"
+REFERENCE = "reference"
 BASELINES = ("numpy", "numba", "torch", "onnxruntime", "jax")
 
 

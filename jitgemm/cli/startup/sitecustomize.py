@@ -11,9 +11,11 @@ if _original_search_path:
 _path_index = sys.path.index(_directory)
 sys.path[_path_index] = os.path.normpath(os.path.join(_directory, *[os.pardir] * 3))
 try:
+    from jitgemm.cli.compile_notice import enable_compile_notice
     from jitgemm.cli.deferred_patch import patch_numpy_on_import
 finally:
     del sys.path[_path_index]
+enable_compile_notice()
 patch_numpy_on_import()
 
 del sys.modules[__name__]
