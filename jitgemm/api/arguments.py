@@ -26,7 +26,7 @@ def as_canonical_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     return np.dtype(dtype.type) if dtype.isnative and dtype.kind not in "mMSU" and not dtype.names else dtype
 
 
-def unwrap_out(out: Any) -> Any:
+def unwrap_out(out: object) -> object:
     """NumPy also takes `out` as a tuple of one."""
     return out[0] if isinstance(out, tuple) and len(out) == 1 else out
 

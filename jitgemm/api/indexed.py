@@ -69,7 +69,7 @@ class Gather(Matmul):
         pairs = zip(shapes[: Operand.OUT], shapes[Operand.A_INDICES :], strict=True)
         return super().infer_shape([_get_gathered_shape(shape or (), indices) for shape, indices in pairs])
 
-    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> Any:
+    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> object:
         pairs = zip(map(_unpack, operands[: Operand.OUT]), operands[Operand.A_INDICES :], strict=True)
         gathered = [x if i is None else x[i].reshape(_get_gathered_shape(x.shape, i.shape)) for x, i in pairs]
         return super().compute_fallback(gathered, dtype)
@@ -175,7 +175,7 @@ class Grouped(Matmul):
     def create_site(self, operands: Operands, dtype: np.dtype, policy: SitePolicy) -> Site:
         return GroupedSite(self.make_key(operands, dtype), policy, self.transpose_b)
 
-    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> Any:
+    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> object:
         a, b, _, offsets = operands
         result = np.empty(self.infer_shape([a.shape, b.shape]), dtype)
         for matrix, start, stop in zip(_unpack(b), offsets, offsets[1:], strict=False):

@@ -140,7 +140,7 @@ def gemm(
     """
     dtype = None if dtype is None else np.dtype(dtype)
     try:
-        scalars, flags = encode_scalars(alpha, beta)
+        scalars, flags = encode_scalars(alpha, beta)  # type: ignore[arg-type]  # an array is unhashable
     except TypeError:  # an array or a tensor
         scalars, flags = encode_scalars(as_number("alpha", alpha), as_number("beta", beta))
     return _cache.call(
@@ -231,7 +231,7 @@ def _transform_factor(x: np.ndarray | Packed, is_transposed: bool, is_conjugated
 class Gemm(Matmul):
     operand_names = ("a", "b", "out", "scalars", "c")
 
-    activation: str | None = None
+    activation: Activation | None = None
     scalar_flags: int = 0
 
     def canonicalize(self, operands: Operands) -> Self:
@@ -260,7 +260,7 @@ class Gemm(Matmul):
         c = operands[Operand.C]
         return replace(super().make_key(operands, dtype), c=None if c is None else c.dtype, activation=self.activation)
 
-    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> Any:
+    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> object:
         alpha, beta = decode_scalars(operands[Operand.SCALARS])
         product = super().compute_fallback(operands, dtype)
         return apply_epilogue_with_numpy(product, operands[Operand.C], alpha, beta, self.activation, dtype)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,12 +23,12 @@ from jitgemm.api.arguments import (
 )
 from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE, DispatchCache
 from jitgemm.dispatch.sites import Shapes, Site, SitePolicy
-from jitgemm.jit.lock import import_lazily
+from jitgemm.jit.lock import cache_forever, import_lazily
 from jitgemm.kernels.context import Operand
 from jitgemm.operands.convert import as_array, as_out
 from jitgemm.operands.labels import check_labels, has_two_labelled
 from jitgemm.operands.packed import Packed
-from jitgemm.spec.dtypes import has_kernel
+from jitgemm.spec.dtypes import Activation, has_kernel
 from jitgemm.spec.shapes import Shape, check_allocatable, check_out
 from jitgemm.spec.subscripts import Labels
 
@@ -48,7 +47,7 @@ class ProductSum(NamedTuple):
     addend: int | None  # None if there is none, or if it is not read
     alpha: complex = 1
     beta: complex = 1
-    activation: str | None = None
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True)
@@ -173,7 +172,7 @@ class Operation:
         return store_result(operation.run(converted, cache), out)
 
 
-@cache
+@cache_forever
 def _count_options(operation_class: type[Operation]) -> int:
     return len(fields(operation_class))
 

@@ -15,13 +15,13 @@ from jitgemm.spec.shapes import GemmShape, Shape, can_broadcast_to
 _FLOAT32 = np.dtype(np.float32)
 
 
-def as_scale(name: str, scale: Any) -> np.ndarray:
+def as_scale(name: str, scale: object) -> np.ndarray:
     if type(scale) is np.ndarray and scale.dtype == _FLOAT32 and scale.flags.c_contiguous:
         return scale
     return _convert_number(name, scale) if isinstance(scale, float | np.floating) else _convert_to_float32(name, scale)
 
 
-def as_y_scale(scale: Any) -> np.ndarray | None:
+def as_y_scale(scale: object) -> np.ndarray | None:
     if scale is None:
         return None
     array = as_scale("y_scale", scale)
@@ -32,7 +32,7 @@ def as_y_scale(scale: Any) -> np.ndarray | None:
     return array
 
 
-def as_bias(bias: Any) -> np.ndarray | None:
+def as_bias(bias: object) -> np.ndarray | None:
     if bias is None:
         return None
     if hasattr(bias, "dtype") and as_array("bias", bias).dtype.kind in "iu":  # in ONNX, that is in the sums' units
@@ -40,7 +40,7 @@ def as_bias(bias: Any) -> np.ndarray | None:
     return as_scale("bias", bias)
 
 
-def _convert_to_float32(name: str, value: Any) -> np.ndarray:
+def _convert_to_float32(name: str, value: object) -> np.ndarray:
     array = as_array(name, value)
     if array.dtype.kind not in "iuf" and not is_bfloat16(array.dtype):
         raise TypeError(f"{name} must hold real numbers, but is {value!r:.100}")
@@ -51,7 +51,7 @@ def _convert_to_float32(name: str, value: Any) -> np.ndarray:
 _convert_number = lru_cache(256)(_convert_to_float32)
 
 
-def as_zero_point(name: str, value: Any, dtype: np.dtype, allowed: tuple[np.dtype, ...] = ()) -> np.ndarray | None:
+def as_zero_point(name: str, value: object, dtype: np.dtype, allowed: tuple[np.dtype, ...] = ()) -> np.ndarray | None:
     """Python integers take `dtype`. An array must have it, or one of `allowed`."""
     if value is None or type(value) is int:
         return None if value is None else _convert_integer(name, value, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from jitgemm.api.arguments import as_canonical_dtype, as_out_array, as_rhs
 from jitgemm.api.describe import describe, get_array_spec
 from jitgemm.api.matmul import Matmul, gemm
-from jitgemm.api.operation import Operands
 from jitgemm.api.plan_pickling import restore_operand, store_operand
 from jitgemm.api.scalars import ScalarFlag, as_number, convert_addend, encode_scalars
 from jitgemm.dispatch.dispatch_cache import PlannedDispatchCache
@@ -45,8 +45,8 @@ class _FixedDispatchCache(PlannedDispatchCache):
         super().__init__()
         self._shapes = a_shape, b_shape
 
-    def check_call(self, operation: Matmul, operands: Operands, dtype: np.dtype) -> None:
-        key = operation.make_key(operands, dtype)
+    def check_call(self, operation: Matmul, operands: Sequence[Any], dtype: np.dtype) -> None:
+        key = operation.make_key(list(operands), dtype)
         if not hasattr(self, "key"):
             dtypes = {"a": key.a, "b": key.b, "c": key.c, "out": key.out, "the result": key.result}
             for name, x in dtypes.items():
@@ -96,7 +96,7 @@ class _Options(NamedTuple):
     transpose_b: bool
     conjugate_a: bool
     conjugate_b: bool
-    activation: str | None
+    activation: Activation | None
     dtype: np.dtype | None
 
 
@@ -104,7 +104,7 @@ class Plan:
     """A product whose kernels are ready. Calls never compile, and with a separate `out` allocate no array."""
 
     def __init__(
-        self, a: np.ndarray, b: np.ndarray | Packed, c: Any, out: np.ndarray | None, options: _Options
+        self, a: np.ndarray, b: np.ndarray | Packed, c: np.ndarray | None, out: np.ndarray | None, options: _Options
     ) -> None:
         self._cache = _FixedDispatchCache(a.shape, b.shape)
         self._options = options
@@ -160,7 +160,7 @@ class Plan:
             [f"Plan for {sizes} in {product.dtype}", *explain_plan(self._cache.key, self._cache.planned)]
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         options = self._options._asdict() | {"dtype": self._options.dtype and self._options.dtype.name}
         return _restore_plan, (_PICKLE_FORMAT, self._stored_operands, options)
 

@@ -88,7 +88,7 @@ class QuantizedProduct(Operation):
     )
     takes_packed = True
 
-    activation: str | None
+    activation: Activation | None
 
     def canonicalize(self, operands: Operands) -> Self:
         a, b, *_ = operands

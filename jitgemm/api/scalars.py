@@ -25,7 +25,7 @@ class ScalarFlag(IntEnum):
     FRACTIONAL_BETA = 4
 
 
-def as_number(name: str, value: Any) -> complex:
+def as_number(name: str, value: object) -> complex:
     if not isinstance(value, numbers.Complex) or isinstance(value, np.generic):
         array = as_array(name, value)
         value = array.item() if array.ndim == 0 else array

@@ -146,7 +146,7 @@ class VectorProduct(Matmul):
         flags = Flag.A_IS_VECTOR * self.is_a_vector | Flag.B_IS_VECTOR * self.is_b_vector
         return flags | self.axis + VECTOR_AXIS_BIAS << VECTOR_AXIS_SHIFT
 
-    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> Any:
+    def compute_fallback(self, operands: Operands, dtype: np.dtype) -> object:
         a, b = (x.unpack() if isinstance(x, Packed) else x for x in operands[: Operand.OUT])
         rows = np.moveaxis(a, self.axis, -1)[..., None, :] if self.is_a_vector else a
         columns = np.moveaxis(b, self.axis, -1)[..., None] if self.is_b_vector else b

@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
@@ -38,7 +38,7 @@ def cache_forever(function: Callable[P, T]) -> Callable[P, T]:
     """`functools.cache` for results that compiled code refers to by address. No race creates and drops a second."""
     get_result = cache(function)
 
-    def get_result_under_lock(*args: Any, **kwargs: Any) -> T:
+    def get_result_under_lock(*args: Hashable, **kwargs: Hashable) -> T:
         with COMPILER_LOCK:
             return get_result(*args, **kwargs)
 

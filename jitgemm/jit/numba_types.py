@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from types import NoneType
-from typing import TypeVar, get_type_hints
+from typing import TypeAlias, TypeVar, get_type_hints
 
 from llvmlite import ir
 from numba.core import types
@@ -21,6 +21,7 @@ from jitgemm.jit.builder import Intrinsic, ScalarEmitter, StructProxy
 from jitgemm.jit.structs import WORD, WORD_BYTES, CType, Struct, emit_assignment, emit_field_pointer
 
 T = TypeVar("T")
+TypedIntrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a call's signature and its emitter
 
 
 class StructPointer(types.Type):
@@ -112,9 +113,7 @@ def _lower_setitem(context: BaseContext, builder: ir.IRBuilder, signature: Signa
     return context.get_dummy_value()
 
 
-def type_intrinsic(
-    function: Intrinsic, actual_types: Sequence[types.Type]
-) -> tuple[Signature, Callable[..., ir.Value]]:
+def type_intrinsic(function: Intrinsic, actual_types: Sequence[types.Type]) -> TypedIntrinsic:
     """Return the signature of a call, and the function that emits it."""
     annotations = get_type_hints(function.emit)
     static_types = (StructPointer, types.TypeRef, types.StringLiteral)
@@ -128,6 +127,7 @@ def type_intrinsic(
             return context.get_dummy_value()
         return result.struct_pointer if isinstance(result, StructProxy) else result
 
+    return_type: types.Type
     if annotations["return"] is StructProxy:
         return_type = getattr(arg_types[0], "instance_type", arg_types[0])
     else:
@@ -148,7 +148,7 @@ def export_to_njit(function: Callable[..., T]) -> Callable[..., T]:
     assert isinstance(function, Intrinsic)
     own_intrinsic = function
 
-    def define(typing_context: object, *actual_types: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+    def define(typing_context: object, *actual_types: types.Type) -> TypedIntrinsic:
         return type_intrinsic(own_intrinsic, actual_types)
 
     define.__name__ = function.__name__

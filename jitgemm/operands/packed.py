@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NoReturn, final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 import jitgemm
 from jitgemm.dispatch.python_entry import OBJECTS, PrepackedHeader, PrepackedOperand
@@ -48,13 +48,13 @@ class Packed(PrepackedOperand):
         """Return the values in a new C-contiguous array."""
         return self._format.read_values(self._panels, *get_matrices_shape(self.shape)[1:]).reshape(self.shape)
 
-    def __new__(cls, b: Any) -> Packed:
+    def __new__(cls, b: ArrayLike) -> Packed:
         """The same as `pack(b)`."""
         return jitgemm.pack(b)
 
     __array_ufunc__ = None  # makes `ndarray @ packed` defer to `__rmatmul__`
 
-    def __rmatmul__(self, a: Any) -> NDArray[Any]:
+    def __rmatmul__(self, a: ArrayLike) -> NDArray[Any]:
         return jitgemm.batch_matmul(a, self)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -66,7 +66,7 @@ class Packed(PrepackedOperand):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a Packed can only be the operand b of a matrix product: unpack() returns its values")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return jitgemm._restore_packed, self._format.serialize(self._panels, self.shape)
 
     def __repr__(self) -> str:

@@ -163,7 +163,7 @@ def pack_codes(
 
 def list_example_weights(b: np.ndarray) -> list[np.ndarray | Packed]:
     """Return `b`, and weights of its shape and dtype in each format that `precompile` covers."""
-    weights = [b, pack(b)]
+    weights: list[np.ndarray | Packed] = [b, pack(b)]
     if is_real_float(b.dtype):
         codes = np.zeros(b.shape, np.uint8)
         for bits, zero_point in itertools.product((4, 8), (None, codes)):

@@ -68,7 +68,7 @@ def promote_with_python_number(dtype: np.dtype, number: complex) -> np.dtype:
     return np.result_type(_as_numpy_dtype(dtype), type(number)(0))
 
 
-def get_canonical_activation(activation: object) -> str | None:
+def get_canonical_activation(activation: object) -> Activation | None:
     """Return the entry of ACTIVATIONS that equals `activation`."""
     if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
         error_type = ValueError if isinstance(activation, str) else TypeError

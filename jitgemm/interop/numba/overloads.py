@@ -60,7 +60,7 @@ def register_overloads() -> None:
 def _register_overload(function: Callable[..., object]) -> None:
     signature = inspect.signature(function)
 
-    def select_implementation(*args: Any, **kwargs: Any) -> Callable[..., object]:
+    def select_implementation(*args: types.Type, **kwargs: types.Type) -> Callable[..., object]:
         bound = signature.bind(*args, **kwargs)
         return _generate_implementation(function.__name__, signature, bound.arguments)
 
@@ -68,7 +68,7 @@ def _register_overload(function: Callable[..., object]) -> None:
 
 
 def _generate_implementation(
-    function_name: str, signature: inspect.Signature, arguments: Mapping[str, Any]
+    function_name: str, signature: inspect.Signature, arguments: Mapping[str, types.Type]
 ) -> Callable[..., object]:
     """Return a function of the public parameters, which passes them to the result of `_make_submitter`."""
     call, choices = _encode_call(function_name, signature, arguments)
@@ -85,8 +85,8 @@ def _generate_implementation(
 
     index = "0"  # into the combinations of the options that are known only at run time
     for name, values in choices.items():
-        position = f"find_axis({name}, {values[-1] + 1})" if name == "axis" else f"(1 if {name} else 0)"
-        index = f"({index}) * {len(values)} + {position}"
+        value_index = f"find_axis({name}, {values[-1] + 1})" if name == "axis" else f"(1 if {name} else 0)"
+        index = f"({index}) * {len(values)} + {value_index}"
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     calls = [call._replace(constants=call.constants | options) for options in combinations]
 
@@ -101,11 +101,11 @@ def _generate_implementation(
 
 
 def _encode_call(
-    function_name: str, signature: inspect.Signature, arguments: Mapping[str, Any]
-) -> tuple[EncodedCall, dict[str, Sequence[Any]]]:
+    function_name: str, signature: inspect.Signature, arguments: Mapping[str, types.Type]
+) -> tuple[EncodedCall, dict[str, Sequence[int]]]:
     """Also return the possible values of each option that is not a constant."""
     call = EncodedCall(function_name, {}, {}, {})
-    choices: dict[str, Sequence[Any]] = {}
+    choices: dict[str, Sequence[int]] = {}
     for name, parameter in signature.parameters.items():
         argument = arguments.get(name, types.Omitted(parameter.default))
         if parameter.kind == parameter.VAR_POSITIONAL or name == SEQUENCE_PARAMETER:
@@ -220,7 +220,7 @@ def _submit_request(request: ChainRequest, flags: int) -> None:
 
 @register_jitable(forceinline=True)
 def _find_axis(axis: int, rank: int) -> int:
-    """Return the position of `axis` in `range(-rank, rank)`."""
+    """Return the index of `axis` in `range(-rank, rank)`."""
     signed_axis = int(np.int64(axis))
     if not -rank <= signed_axis < rank:
         raise np.exceptions.AxisError(signed_axis, rank, "a")

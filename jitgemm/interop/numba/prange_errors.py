@@ -19,31 +19,37 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
-from typing import Any
 
 import numba
 from llvmlite import ir as llvm_ir
 from numba.core import callconv, cgutils, errors, ir, types
 from numba.core.analysis import compute_cfg_from_blocks
+from numba.core.base import BaseContext
+from numba.core.compiler import StateDict
 from numba.core.dispatcher import Dispatcher
 from numba.core.rewrites import Rewrite, register_rewrite
+from numba.core.typing import Signature
 from numba.extending import intrinsic
+
+from jitgemm.jit.numba_types import TypedIntrinsic
 
 _OUTLINED_BODY_NAME = "__numba_parfor_gufunc"
 _INT64 = llvm_ir.IntType(64)
 
 
 @intrinsic
-def _allocate_error_slot(typing_context: Any) -> Any:
+def _allocate_error_slot(typing_context: object) -> TypedIntrinsic:
     """Return the address of a stack variable that holds 0, or the address of Numba's description of an exception."""
     return types.int64(), lambda _, builder, *__: builder.ptrtoint(cgutils.alloca_once(builder, _INT64), _INT64)
 
 
 @intrinsic
-def _redirect_errors(typing_context: Any, slot_address: Any) -> Any:
+def _redirect_errors(typing_context: object, slot_address: types.Type) -> TypedIntrinsic:
     """Make each later return of the outlined body store its exception in the slot, unless the slot has one."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: list[llvm_ir.Value]) -> llvm_ir.Value:
+    def generate(
+        context: BaseContext, builder: llvm_ir.IRBuilder, signature: Signature, args: list[llvm_ir.Value]
+    ) -> llvm_ir.Value:
         # The loop is serial if it was not outlined, or was inlined into a body that is already redirected.
         if _OUTLINED_BODY_NAME not in builder.function.name or "ret" in vars(builder):
             return context.get_dummy_value()
@@ -67,10 +73,12 @@ def _redirect_errors(typing_context: Any, slot_address: Any) -> Any:
 
 
 @intrinsic
-def _raise_stored_error(typing_context: Any, slot_address: Any) -> Any:
+def _raise_stored_error(typing_context: object, slot_address: types.Type) -> TypedIntrinsic:
     """Clear the slot, and raise the exception that it held, if any."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: list[llvm_ir.Value]) -> llvm_ir.Value:
+    def generate(
+        context: BaseContext, builder: llvm_ir.IRBuilder, signature: Signature, args: list[llvm_ir.Value]
+    ) -> llvm_ir.Value:
         slot = builder.inttoptr(args[0], _INT64.as_pointer())
         exception_info = builder.inttoptr(builder.load(slot), callconv.excinfo_ptr_t)
         with builder.if_then(cgutils.is_not_null(builder, exception_info), likely=False):
@@ -86,7 +94,7 @@ def _raise_stored_error(typing_context: Any, slot_address: Any) -> Any:
 class _PropagatePrangeErrors(Rewrite):
     """Inserts the three calls, each at the start of a basic block."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: StateDict) -> None:
         super().__init__(state)
         self._pending_statements: dict[int, list[ir.Assign]] = defaultdict(list)  # by id() of the block
         function_ir, flags = state.func_ir, state.get("flags")  # None for a closure that is about to be inlined

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.pythonapi import PythonAPI
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from jitgemm.interop.resolver import resolve_call
+from jitgemm.jit.numba_types import TypedIntrinsic
 
 _INT64 = ir.IntType(64)
 
@@ -22,7 +25,7 @@ def make_table_getter(keys: Sequence[str]) -> Callable[[int], tuple[int, int]]:
     """
     result_type = types.UniTuple(types.int64, 2)
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
         exception = cgutils.alloca_once_value(builder, _INT64(0))
         selected = _INT64(0)
         addresses = {key: _emit_table_address(context, builder, key, exception) for key in dict.fromkeys(keys)}
@@ -33,13 +36,13 @@ def make_table_getter(keys: Sequence[str]) -> Callable[[int], tuple[int, int]]:
         return context.make_tuple(builder, result_type, [selected, builder.load(exception)])
 
     @intrinsic
-    def get_table_address(typing_context: Any, index: Any) -> Any:
+    def get_table_address(typing_context: object, index: types.Type) -> TypedIntrinsic:
         return result_type(types.int64), generate
 
     return get_table_address
 
 
-def _emit_table_address(context: Any, builder: ir.IRBuilder, key: str, exception: ir.Value) -> ir.Value:
+def _emit_table_address(context: BaseContext, builder: ir.IRBuilder, key: str, exception: ir.Value) -> ir.Value:
     """Load the address from a global variable, after resolving `key` if that is 0 and `exception` holds none."""
     name = f"jitgemm_dispatch_table_{hashlib.sha256(key.encode()).hexdigest()}"
     cached_address = builder.module.globals.get(name)
@@ -55,7 +58,9 @@ def _emit_table_address(context: Any, builder: ir.IRBuilder, key: str, exception
     return builder.load(address)
 
 
-def _emit_resolver_call(python: Any, builder: ir.IRBuilder, key: str, address: ir.Value, exception: ir.Value) -> None:
+def _emit_resolver_call(
+    python: PythonAPI, builder: ir.IRBuilder, key: str, address: ir.Value, exception: ir.Value
+) -> None:
     """Store the address that `key` resolves to in `address`, or an owned reference to an exception in `exception`.
 
     This uses the C API because a ctypes callback discards exceptions, and no `try` in it can catch a
@@ -75,7 +80,7 @@ def _emit_resolver_call(python: Any, builder: ir.IRBuilder, key: str, address: i
     python.gil_release(gil_state)
 
 
-def _emit_fetch_exception(python: Any, builder: ir.IRBuilder) -> ir.Value:
+def _emit_fetch_exception(python: PythonAPI, builder: ir.IRBuilder) -> ir.Value:
     """`PyErr_GetRaisedException`, which Python 3.11 lacks."""
 
     def call_api(name: str, return_type: ir.Type, *args: ir.Value) -> None:

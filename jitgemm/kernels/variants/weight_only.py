@@ -91,7 +91,7 @@ class BlockQuantizedFormat(PanelFormat):
             col_count = scale[columns].shape[-1]
             for row, values in enumerate((scale, zero_point)[: 1 + self.has_zero_points]):
                 panels["header"][:, index, :, row, :col_count] = values[columns]
-            padded = np.zeros((matrix_count, block_count * self.block_k, width), np.uint8)
+            padded: np.ndarray = np.zeros((matrix_count, block_count * self.block_k, width), np.uint8)
             padded[:, :k, :col_count] = codes[columns] ^ self._sign_bit
             if self.has_zero_points and k:  # the padding must decode to a finite weight, since A's zeros multiply it
                 nearest_codes = np.nan_to_num(zero_point[columns][:, -1:]).clip(0, 2**self.bits - 1)
