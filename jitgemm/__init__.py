@@ -9,6 +9,7 @@ from jitgemm.import_hooks import call_after_import as _call_after_import
 
 TYPE_CHECKING = False  # `typing` takes long to import
 if TYPE_CHECKING:
+    from jitgemm import linalg as linalg
     from jitgemm import onnx as onnx
     from jitgemm.api.attention import attention
     from jitgemm.api.describe import describe
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from jitgemm.api.quantized import matmul_integer, qlinear_matmul
     from jitgemm.api.tensordot import tensordot
     from jitgemm.api.vector_products import matvec, vecdot, vecmat
+    from jitgemm.api.vectorize import VectorizedFunction, vectorize
     from jitgemm.interop.numpy.patch import patch_numpy, unpatch_numpy
     from jitgemm.operands.packed import Packed
     from jitgemm.operands.packing import pack, pack_quantized
@@ -35,6 +37,7 @@ __all__ = [
     "Packed",
     "Plan",
     "Product",
+    "VectorizedFunction",
     "attention",
     "batch_matmul",
     "describe",
@@ -57,6 +60,7 @@ __all__ = [
     "unpatch_numpy",
     "vecdot",
     "vecmat",
+    "vectorize",
 ]
 
 _NAMES_BY_MODULE = {
@@ -71,6 +75,7 @@ _NAMES_BY_MODULE = {
     "api.quantized": ["matmul_integer", "qlinear_matmul"],
     "api.tensordot": ["tensordot"],
     "api.vector_products": ["matvec", "vecdot", "vecmat"],
+    "api.vectorize": ["VectorizedFunction", "vectorize"],
     "interop.numpy.patch": ["patch_numpy", "unpatch_numpy"],
     "operands.packed": ["Packed"],
     "operands.packing": ["pack", "pack_quantized"],
@@ -79,7 +84,7 @@ _NAMES_BY_MODULE = {
     "spec.product": ["Product"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-_SUBPACKAGES = ["onnx"]
+_SUBPACKAGES = ["linalg", "onnx"]
 
 
 def __dir__() -> list[str]:

@@ -13,10 +13,10 @@ from jitgemm.api.arguments import store_result
 from jitgemm.api.operation import Operands, Operation, hide_cache_parameter
 from jitgemm.api.scalars import ScalarFlag, as_number, encode_scalars
 from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE, DispatchCache
-from jitgemm.dispatch.sites import Shapes, Site, SitePolicy
+from jitgemm.dispatch.sites import Shapes, Site, SitePolicy, SuspectResultError
 from jitgemm.operands.convert import as_array
 from jitgemm.operations.attention.driver import AttentionOperand
-from jitgemm.operations.attention.site import AttentionSite, NonfiniteResultError
+from jitgemm.operations.attention.site import AttentionSite
 from jitgemm.spec.dtypes import get_accumulator_dtype, get_result_dtype, is_real_float
 from jitgemm.spec.shapes import Shape, broadcast_shapes, can_broadcast_to
 from jitgemm.spec.subscripts import Labels
@@ -48,7 +48,7 @@ def attention(
         return _cache.call(
             query, key, out, value, mask, scalars, is_causal, bool(is_causal) or mask is not None, Attention
         )
-    except NonfiniteResultError:
+    except SuspectResultError:
         operation, operands = Attention.parse([query, key, None, value, mask, scalars, is_causal, False])
     return store_result(operation.attend_to_visible_values(operands, _cache), out)
 
@@ -59,7 +59,7 @@ class Attention(Operation):
     converts_out = False
 
     is_causal: bool
-    checks_result: bool  # raise NonfiniteResultError if a value that is not finite has been summed
+    checks_result: bool  # raise SuspectResultError if a value that is not finite has been summed
 
     def canonicalize(self, operands: Operands) -> Self:
         operands[AttentionOperand.VALUE] = as_array("value", operands[AttentionOperand.VALUE])

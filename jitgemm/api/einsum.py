@@ -16,7 +16,7 @@ from jitgemm.api.operation import Operands, allow_in_njit
 from jitgemm.dispatch.dispatch_cache import DEFAULT_CACHE, DispatchCache
 from jitgemm.dispatch.request import MAX_OPERANDS
 from jitgemm.planner.contraction_order import Optimize, find_path, parse_optimize
-from jitgemm.spec.subscripts import Subscripts, bind_label_sizes, parse_subscripts
+from jitgemm.spec.subscripts import Subscripts, bind_label_sizes, parse_subscripts, split_einsum_arguments
 
 _MAX_INPUTS = MAX_OPERANDS - 2  # `out` and `c` are operands too
 _OptimizeArgument: TypeAlias = bool | Literal["greedy", "optimal"] | list[Any] | tuple[Any, ...] | None
@@ -37,9 +37,13 @@ def einsum(
 def einsum(subscripts: str, *operands: LazyT, out: None = None, **options: Unpack[_EinsumOptions]) -> LazyT: ...
 @overload
 def einsum(subscripts: str, *operands: ArrayLike, out: None = None, **options: Unpack[_EinsumOptions]) -> Any: ...
+@overload
+def einsum(
+    subscripts: NDArray[Any], *operands: object, out: object = None, **options: Unpack[_EinsumOptions]
+) -> Any: ...
 @allow_in_njit
 def einsum(
-    subscripts: str,
+    subscripts: object,
     *operands: object,
     dtype: DTypeLike | None = None,
     out: object = None,
@@ -48,9 +52,9 @@ def einsum(
 ) -> Any:
     """`np.einsum` for any number of operands. The intermediates of a large batch exist one block at a time."""
     if type(subscripts) is not str:
-        if not isinstance(subscripts, str):
-            raise TypeError(f"subscripts must be a string such as 'ij,jk->ik', not {type(subscripts).__name__}")
+        subscripts, arrays = split_einsum_arguments((subscripts, *operands))
         subscripts = str(subscripts)
+        operands = tuple(arrays)
     count = len(operands)
     if not 0 < count <= _MAX_INPUTS:
         raise ValueError(f"einsum takes 1 to {_MAX_INPUTS} operands, but was given {count}")

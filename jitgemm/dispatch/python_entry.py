@@ -7,6 +7,7 @@ from the array headers, allocates the result, and releases the GIL.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from jitgemm.dispatch.hash_table import (
 )
 from jitgemm.dispatch.request import (
     ABSENT,
+    MAX_OPERANDS,
     ArrayView,
-    CallSite,
     Request,
     Status,
     initialize_request,
@@ -30,10 +31,9 @@ from jitgemm.dispatch.request import (
 from jitgemm.dispatch.submit import submit_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, load_word, never_inline
+from jitgemm.jit.intrinsics import always_inline, declare_function, load_word, never_inline
 from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.jit.structs import WORD_BYTES, Struct
-from jitgemm.kernels.context import Operand
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.runtime.cpython import (
     OBJECT_HEADER_BYTES,
@@ -53,6 +53,9 @@ from jitgemm.runtime.cpython import (
 
 _MAX_GIL_CYCLES = 2000  # releasing and acquiring the GIL costs more than such a product
 _KEY_FLAGS = 0x401  # NPY_ARRAY_WRITEABLE and NPY_ARRAY_C_CONTIGUOUS
+
+
+_new_tuple, _set_tuple_item = map(declare_function, ("PyTuple_New", "PyTuple_SetItem"))
 
 
 class SiteAddress(int):
@@ -93,8 +96,9 @@ class _PythonObjects(Struct):
 
 
 class _CallerState(Struct):
-    new_result: int  # owned reference, or 0
+    new_result_count: int
     thread_state: int  # nonzero while the GIL is released
+    new_results: Annotated[list[int], MAX_OPERANDS]  # owned references
 
 
 OBJECTS, _get_objects = define_global("jitgemm_python_objects", _PythonObjects)
@@ -177,37 +181,54 @@ def _run_site(site: int, arguments: int) -> int:
             header = cast_to_struct(PrepackedHeader, _get_slot_data(argument, 0))
             request.operands[operand] = header.view
             request.prepacked_b = header.layout
-    caller.new_result, caller.thread_state = 0, 0
+    caller.new_result_count = 0
+    caller.thread_state = 0
     set_prepare_function(request, _prepare_result, get_address(caller))
     status = submit_request(request)
     if caller.thread_state:
         acquire_gil(caller.thread_state)
     if status != Status.DONE:
-        decref(caller.new_result)
+        for index in range(caller.new_result_count):
+            decref(caller.new_results[index])
         raise_exception(request.exception)
         return 0
-    if caller.new_result:
-        return caller.new_result if request.result_ndim else convert_to_scalar_if_0d(caller.new_result)
-    incref(load_word(arguments + 8 * Operand.OUT))
-    return load_word(arguments + 8 * Operand.OUT)
+    if caller.new_result_count > 1:
+        return _pack_results(caller)
+    if caller.new_result_count:
+        return caller.new_results[0] if request.result_ndim else convert_to_scalar_if_0d(caller.new_results[0])
+    out = load_word(arguments + WORD_BYTES * request.result_operand)
+    incref(out)
+    return out
+
+
+@jitable
+def _pack_results(caller: _CallerState) -> int:
+    never_inline()
+    results = _new_tuple(caller.new_result_count)
+    for index in range(caller.new_result_count):
+        if results:
+            _set_tuple_item(results, index, convert_to_scalar_if_0d(caller.new_results[index]))
+        else:
+            decref(caller.new_results[index])
+    return results
 
 
 @jitable
 def _prepare_result(request_address: int) -> int:
-    """Allocate an absent `out`, and release the GIL for a long call. A repeated request calls this again."""
+    """Allocate an absent result, and release the GIL for a long call. A repeated request calls this again."""
     request = cast_to_struct(Request, request_address)
     caller = cast_to_struct(_CallerState, request.caller_state)
-    out = request.operands[Operand.OUT]
+    out = request.operands[request.result_operand]
     if out.ndim == ABSENT:
-        dtype = cast_to_struct(CallSite, request.site).result_dtype
-        incref(dtype)  # the array takes this reference
-        caller.new_result = new_array(
-            _get_objects().ndarray_type, dtype, request.result_ndim, request.result_shape, 0, 0, 0, 0
-        )
-        if caller.new_result == 0:
+        incref(request.result_dtype)  # the array takes this reference
+        array_type = _get_objects().ndarray_type
+        array = new_array(array_type, request.result_dtype, request.result_ndim, request.result_shape, 0, 0, 0, 0)
+        if array == 0:
             request.exception = fetch_exception()
             return Status.PYTHON_ERROR
-        _set_view(out, caller.new_result)
+        caller.new_results[caller.new_result_count] = array
+        caller.new_result_count += 1
+        _set_view(out, array)
     if request.cycles > _MAX_GIL_CYCLES and caller.thread_state == 0:
         caller.thread_state = release_gil()
     return Status.DONE

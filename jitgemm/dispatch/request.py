@@ -10,7 +10,7 @@ from jitgemm.jit.compiler import jitable
 from jitgemm.jit.intrinsics import always_inline, call_function, load_acquire, load_word
 from jitgemm.jit.pointers import cast_to_struct, get_address, get_field_address
 from jitgemm.jit.structs import Struct
-from jitgemm.kernels.context import KernelContext
+from jitgemm.kernels.context import KernelContext, Operand
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.runtime.cpython import call_python
 from jitgemm.runtime.state import get_state
@@ -40,7 +40,8 @@ class Status(IntEnum):
     REPORT_PLAN = 10
     SPECIALIZATION_PENDING = 11
     MISSING_COPY_SITE = 12
-    NONFINITE_RESULT = 13  # of a masked attention, which may come from a value that the mask hides
+    SUSPECT_RESULT = 13  # the kernel has met values for which Python must compute the result
+    MISSING_ITEM_KERNEL = 14
 
 
 class Flag(IntEnum):
@@ -104,7 +105,9 @@ class Request(Struct):
     prepacked_b: PanelLayout
     prepare_function: int  # or 0; called with the request once it is valid, to provide an absent `out`
     caller_state: int  # for `prepare_function`
-    cycles: int  # estimated cost, set before `prepare_function` is called, like the next two
+    cycles: int  # estimated cost, set before `prepare_function` is called, like the next four
+    result_operand: int
+    result_dtype: int  # Python object
     result_ndim: int
     result_shape: int
     context: int  # of the kernels, for this K
@@ -164,6 +167,8 @@ def initialize_request(request: Request, site_address: int) -> None:
     always_inline()
     site = cast_to_struct(CallSite, site_address)
     request.site = site_address
+    request.result_operand = Operand.OUT
+    request.result_dtype = site.result_dtype
     request.flags = site.flags
     request.operand_count = site.operand_count
     request.thread_limit = min(site.max_threads, get_state().thread_limit)

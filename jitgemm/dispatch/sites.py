@@ -39,6 +39,10 @@ class SitePolicy(NamedTuple):
     raises_errors: bool = True  # otherwise a failed request returns its status to the compiled caller
 
 
+class SuspectResultError(Exception):
+    """Raised for SUSPECT_RESULT, and caught by the public function. Part of `out` may have been written."""
+
+
 class Site:
     def __init__(
         self,
@@ -101,6 +105,8 @@ class Site:
             case Status.POSSIBLE_SELF_OVERLAP:
                 check_no_self_overlap(get_layouts(request)[Operand.OUT])
                 request.flags |= Flag.OUT_IS_VALID
+            case Status.SUSPECT_RESULT:
+                raise SuspectResultError
             case _:
                 self._raise_error(request)
 

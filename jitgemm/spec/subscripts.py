@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from string import ascii_letters
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitgemm.spec.shapes import MAX_RANK, Shape
 
@@ -120,3 +123,22 @@ def classify_labels(first: Collection[str], second: Collection[str], output: Seq
         k=[label for label in dict.fromkeys([*a, *b]) if label not in output],
         is_swapped=is_swapped,
     )
+
+
+def split_einsum_arguments(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    """Return the subscripts and the operands, also of the interleaved form `a, [0, 1], b, [1, 2], [0, 2]`."""
+    if isinstance(arguments[0], str):
+        return arguments[0], arguments[1:]
+    operands = arguments[: len(arguments) // 2 * 2 : 2]
+    if not operands or not all(map(np.iterable, arguments[1::2])):
+        raise TypeError(f"subscripts must be a string such as 'ij,jk->ik', not {type(arguments[0]).__name__}")
+    inputs = ",".join(map(_format_sublist, arguments[1::2]))
+    return f"{inputs}->{_format_sublist(arguments[-1])}" if len(arguments) % 2 else inputs, operands
+
+
+def _format_sublist(sublist: Iterable[Any]) -> str:
+    letters = sorted(ascii_letters)  # so that an implicit output is in ascending order
+    labels = [label if label is Ellipsis else operator.index(label) for label in sublist]
+    if not all(label is Ellipsis or 0 <= label < len(letters) for label in labels):
+        raise ValueError(f"the labels {labels} must be from 0 to {len(letters) - 1}")
+    return "".join("..." if label is Ellipsis else letters[label] for label in labels)

@@ -65,7 +65,7 @@ class AttentionKernels(Struct):
     copy_out: int
     acc_bytes: int
     is_causal: bool
-    checks_result: bool  # end with NONFINITE_RESULT if a value that is not finite has been summed
+    checks_result: bool  # end with SUSPECT_RESULT if a value that is not finite has been summed
 
 
 class _AttentionPlan(Struct):
@@ -305,7 +305,7 @@ def _run_task(plan: _AttentionPlan, task_index: int, scratch: int, worker_index:
     if key_stop == 0:
         zero_memory(row.statistics, row_count * STATISTICS_BYTES)
     elif kernels.checks_result and has_nonfinite(row.output, row.value_size, acc_bytes, acc_bytes):
-        report_failure(request, Status.NONFINITE_RESULT)  # such a value reaches every row, so one row shows it
+        report_failure(request, Status.SUSPECT_RESULT)  # such a value reaches every row, so one row shows it
         return
     block.is_normalizing = True
     call_function(kernels.softmax, get_address(block))

@@ -7,7 +7,6 @@ import numpy as np
 from jitgemm.codegen.element import Element
 from jitgemm.codegen.softmax import Softmax
 from jitgemm.dispatch.gemm.site import get_gemm_site
-from jitgemm.dispatch.request import Request, Status
 from jitgemm.dispatch.sites import Site, SitePolicy, load_copy
 from jitgemm.jit.compiler import KernelSpec, load_function
 from jitgemm.kernels.copy import build_copy_dispatch
@@ -16,10 +15,6 @@ from jitgemm.kernels.softmax import build_softmax
 from jitgemm.operations.attention.driver import AttentionKernels, AttentionOperand, run_attention
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.targets import get_active_target
-
-
-class NonfiniteResultError(Exception):
-    """Ends an attention that checks its result. Part of `out` may have been written."""
 
 
 class AttentionSite(Site):
@@ -56,8 +51,3 @@ class AttentionSite(Site):
             checks_result=checks_result,
         )
         self.set_parameters(kernels)
-
-    def resolve_status(self, request: Request) -> None:
-        if request.status == Status.NONFINITE_RESULT:
-            raise NonfiniteResultError
-        super().resolve_status(request)

@@ -1,0 +1,1 @@
+"""A traced function of one item, run on a batch."""
