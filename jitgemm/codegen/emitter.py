@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -103,6 +103,13 @@ class Emitter(ScalarEmitter):
 
     def splat(self, scalar: Value, lane_count: int) -> Value:
         return self.shuffle([0] * lane_count, self.bitcast(scalar, ir.VectorType(scalar.type, 1)))
+
+    def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Return the reduction of `vector` in every lane. The lane count must be a power of two."""
+        lane_count = vector.type.count
+        for level in reversed(range(lane_count.bit_length() - 1)):
+            vector = combine(vector, self.shuffle([lane ^ 1 << level for lane in range(lane_count)], vector))
+        return vector
 
     def concat_vectors(self, vectors: Sequence[Value]) -> Value:
         """Concatenate vectors of one type. `len(vectors)` must be a power of two."""

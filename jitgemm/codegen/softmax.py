@@ -71,7 +71,7 @@ class Softmax:
         state = e.emit_loop(full_count, [old_maximum], lambda index, x: scale_and_mask(index, x[0], None), 2)
         tail_mask = e.make_mask(tail_length, lane_count)
         state = e.emit_loop(e.smin(tail_length, 1), state, lambda _, x: scale_and_mask(full_count, x[0], tail_mask))
-        maximum = self._reduce_lanes(e, state[0], lambda x, y: self._emit_maximum(e, x, y))
+        maximum = e.reduce_lanes(state[0], lambda x, y: self._emit_maximum(e, x, y))
         shift = e.select(e.fcmp_ordered(">", maximum, lowest), maximum, zero)  # no key is visible yet
 
         def exponentiate(index: Value, state: list[Value]) -> list[Value]:
@@ -79,7 +79,7 @@ class Softmax:
             e.store_vector(get_address(index), weights)
             return [e.fadd(state[0], weights)]
 
-        total = self._reduce_lanes(e, e.emit_loop(vector_count, [zero], exponentiate, 2)[0], e.fadd)
+        total = e.reduce_lanes(e.emit_loop(vector_count, [zero], exponentiate, 2)[0], e.fadd)
         hidden_count = e.sub(self._count_vectors(e, params.key_count), vector_count)
 
         def clear_vector(index: Value, state: list[Value]) -> list[Value]:
@@ -130,9 +130,3 @@ class Softmax:
     def _emit_maximum(self, e: Emitter, maximum: Value, values: Value) -> Value:
         """A NaN in `values` is skipped here, and reaches the result through its weight."""
         return e.select(e.fcmp_ordered(">", values, maximum), values, maximum)
-
-    def _reduce_lanes(self, e: Emitter, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Return the reduction in every lane."""
-        for level in reversed(range(self.lane_count.bit_length() - 1)):
-            vector = combine(vector, e.shuffle([lane ^ 1 << level for lane in range(self.lane_count)], vector))
-        return vector

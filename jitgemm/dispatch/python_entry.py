@@ -7,6 +7,7 @@ from the array headers, allocates the result, and releases the GIL.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated
 
 import numpy as np
@@ -31,7 +32,7 @@ from jitgemm.dispatch.request import (
 from jitgemm.dispatch.submit import submit_request
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.globals import define_global
-from jitgemm.jit.intrinsics import always_inline, declare_function, load_word, never_inline
+from jitgemm.jit.intrinsics import always_inline, declare_function, load_word, never_inline, store_word
 from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.jit.structs import WORD_BYTES, Struct
 from jitgemm.kernels.descriptor import PanelLayout
@@ -43,8 +44,11 @@ from jitgemm.runtime.cpython import (
     convert_to_scalar_if_0d,
     decref,
     fetch_exception,
+    get_bytes_data,
     incref,
+    make_builtin,
     new_array,
+    new_bytes,
     raise_exception,
     release_gil,
     unbox_integer,
@@ -114,14 +118,7 @@ def call_from_python(owner: int, arguments: int, argument_count: int) -> int:
     objects = _get_objects()
     assert argument_count <= MAX_KEY_WORDS
     for index in range(argument_count):
-        word = load_word(arguments + 8 * index)
-        array = cast_to_struct(ArrayObject, word)
-        if array.type == objects.ndarray_type:  # the sign bit distinguishes the word from an address
-            layout_bits = array.ndim & 0xFF | (array.flags & _KEY_FLAGS) << 8 | 1 << 19
-            word = cast_to_struct(DescrObject, array.descr).type_word ^ layout_bits << 44
-        elif array.type == objects.prepacked_type:
-            word = cast_to_struct(PrepackedHeader, _get_slot_data(word, 0)).key_word
-        key.words[index] = word
+        key.words[index] = _compute_key_word(load_word(arguments + WORD_BYTES * index))
     finish_key(key, argument_count, 0)
     table = cast_to_struct(HashTable, _get_slot_data(owner, _TABLE_SLOT))
     site = find_value(table, key)
@@ -137,6 +134,37 @@ def call_from_python(owner: int, arguments: int, argument_count: int) -> int:
     result = _run_site(site, arguments)
     decref(site_owner)
     return result
+
+
+@jitable
+def _compute_key_word(argument: int) -> int:
+    """Encode the dtype, rank and flags of an ndarray, the format of a prepacked operand, or any other identity."""
+    always_inline()
+    objects = _get_objects()
+    word = argument
+    array = cast_to_struct(ArrayObject, word)
+    if array.type == objects.ndarray_type:  # the sign bit distinguishes the word from an address
+        layout_bits = array.ndim & 0xFF | (array.flags & _KEY_FLAGS) << 8 | 1 << 19
+        word = cast_to_struct(DescrObject, array.descr).type_word ^ layout_bits << 44
+    elif array.type == objects.prepacked_type:
+        word = cast_to_struct(PrepackedHeader, _get_slot_data(word, 0)).key_word
+    return word
+
+
+@jitable
+def _build_key(owner: int, arguments: int, argument_count: int) -> int:
+    key = new_bytes(0, WORD_BYTES * argument_count)
+    if key:
+        words = get_bytes_data(key)
+        for index in range(argument_count):
+            store_word(words + WORD_BYTES * index, _compute_key_word(load_word(arguments + WORD_BYTES * index)))
+    return key
+
+
+@cache
+def load_key_function() -> Callable[..., bytes]:
+    """Return a function that gives the key of its arguments, for a cache that is a Python dictionary."""
+    return make_builtin(_build_key, None)
 
 
 @jitable

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from onnx import NodeProto
 
 from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
+from jitgemm.dispatch.python_entry import load_key_function
 from jitgemm.onnx.constants import ConstantStore
 from jitgemm.onnx.errors import INPUT_ERRORS, add_node_context, node_error_context
 from jitgemm.onnx.node import Node, Operand
 from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
 from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands
-from jitgemm.onnx.signatures import load_signature_function
 from jitgemm.operands.convert import as_array, as_out
 from jitgemm.operands.packed import Packed
 from jitgemm.spec.shapes import Shape
@@ -59,8 +59,8 @@ class Op:
                 retained[index] = operand.copy()
         self._constants = (*retained, packed)
         self._cache = DispatchCache()
-        self._bindings: dict[Hashable, _Binding] = {}  # by the inputs' dtypes and ranks
-        self._get_signature = load_signature_function()
+        self._bindings: dict[Hashable, _Binding] = {}  # by the key of the inputs
+        self._build_key = load_key_function()
 
     def __call__(self, *inputs: Input, out: np.ndarray | None = None) -> np.ndarray | Any:
         """Return the node's output, or a tuple if it has several. An omitted or constant input may be None.
@@ -68,7 +68,7 @@ class Op:
         `out` receives the first output.
         """
         try:
-            binding = self._bindings.get(self._get_signature(*inputs))
+            binding = self._bindings.get(self._build_key(*inputs))
             if binding is None:
                 inputs = self._convert_inputs(inputs)
                 binding = self._get_binding(inputs)
@@ -145,10 +145,7 @@ class Op:
         return np.full(shape, dtype.kind not in "iu", dtype)  # valid as a scale if float, and as an index if integer
 
     def _get_binding(self, inputs: tuple[Operand, ...]) -> _Binding:
-        # The signature of a Packed has no dtype, so the key for it must differ from any that `__call__` looks up.
-        signature = self._get_signature(*inputs)
-        packed = [x for x in inputs if isinstance(x, Packed)]
-        key = (signature, *[(x.dtype, len(x.shape)) for x in packed]) if packed else signature
+        key = self._build_key(*inputs)
         return self._bindings.get(key) or self._bindings.setdefault(key, self._bind(inputs, self._cache))
 
     def _bind(self, inputs: tuple[Operand, ...], cache: DispatchCache) -> _Binding:

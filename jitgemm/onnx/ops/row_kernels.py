@@ -54,14 +54,6 @@ def _emit_vector_loop(e: Emitter, size: Value, lane_count: int, state: list[Valu
     return e.emit_loop(e.smin(tail_length, 1), state, lambda _, x: body(e.sub(size, tail_length), mask, x))
 
 
-def _reduce_lanes(e: Emitter, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Return the reduction in every lane."""
-    lane_count = vector.type.count
-    for level in reversed(range(lane_count.bit_length() - 1)):
-        vector = combine(vector, e.shuffle([lane ^ 1 << level for lane in range(lane_count)], vector))
-    return vector
-
-
 @jitable
 def _get_data(array: int) -> int:
     return cast_to_struct(ArrayObject, array).data
@@ -94,7 +86,7 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
             return e.load_vector(e.offset_address(address, col, itemsize), vector_type, mask)
 
         def compute_mean(body: _VectorBody) -> Value:
-            total = _reduce_lanes(e, _emit_vector_loop(e, col_count, lane_count, [zero], body)[0], e.fadd)
+            total = e.reduce_lanes(_emit_vector_loop(e, col_count, lane_count, [zero], body)[0], e.fadd)
             return e.fdiv(total, e.splat(e.sitofp(col_count, vector_type.element), lane_count))
 
         def add_inputs(col: Value, mask: Value | None, state: list[Value]) -> list[Value]:
@@ -181,7 +173,7 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
 
         maxima = _emit_vector_loop(e, size, lane_count, [bits_type(None)] * 2, update_maxima)
         for (field, name), vector in zip(reductions, maxima, strict=True):
-            maximum = e.extract_element(_reduce_lanes(e, vector, partial(e.call_vector_intrinsic, name)), I32(0))
+            maximum = e.extract_element(e.reduce_lanes(vector, partial(e.call_vector_intrinsic, name)), I32(0))
             _, pointer = emit_field_pointer(e, _QuantizationParams, params.struct_pointer, field)
             e.atomic_rmw("umax", pointer, e.zext(maximum, WORD), "monotonic")
 
