@@ -36,7 +36,7 @@ def call_every_product(rng, dtype):
             jitgemm.attention(x[:, :length], x, x, mask, is_causal=True)
         for bits, m, k in itertools.product([4, 8], [1, 100], [20, 100]):
             jitgemm.gemm(x[0, :m, :k], jitgemm.pack(x[0, :k], bits=bits), x[0, 0], activation="silu")
-    for _ in range(500):  # long enough to earn a specialized kernel
+    for _ in range(500):  # long enough to exceed the threshold for a specialized kernel
         jitgemm.batch_matmul(x, x)
 
 

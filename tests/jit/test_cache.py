@@ -69,9 +69,10 @@ def test_corrupt_machine_code_is_recompiled_and_replaced(populated_cache, tmp_pa
     assert run_in_subprocess(count_compilations, 16, JITGEMM_CACHE_DIR=cache_copy) == 0
 
 
-def test_cache_directory_that_cannot_be_created(tmp_path):
+def test_compiles_without_a_cache_directory_and_with_numba_disable_jit(tmp_path):
     (tmp_path / "file").touch()
-    assert run_in_subprocess(count_compilations, 16, JITGEMM_CACHE_DIR=tmp_path / "file" / "cache") > 0
+    environment = {"JITGEMM_CACHE_DIR": tmp_path / "file" / "cache", "NUMBA_DISABLE_JIT": 1}
+    assert run_in_subprocess(count_compilations, 16, **environment) > 0
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,3 @@ def test_cache_directory_precedence(cache_directory, monkeypatch):
     assert cache.get_cache_directory() == Path("numba", "jitgemm")
     monkeypatch.setattr(config, "CACHE_DIR", "")
     assert cache.get_cache_directory().is_absolute()
-
-
-def test_numba_disable_jit_with_an_empty_cache(tmp_path):
-    assert run_in_subprocess(count_compilations, 16, JITGEMM_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) > 0

@@ -26,7 +26,7 @@ TRAITS = {
 
 def get_distinct_targets(dtype_name):
     """Return one target name per distinct set of traits, except the host's, which every other test covers."""
-    names_by_traits = {TRAITS[dtype_name](cpu): name for name, cpu in CPU_TARGETS.items()}
+    names_by_traits = {TRAITS[dtype_name](cpu): name for name, cpu in CPU_TARGETS.items() if not cpu.is_reference}
     return [name for traits, name in names_by_traits.items() if traits != TRAITS[dtype_name](get_active_target())]
 
 

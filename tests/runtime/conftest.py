@@ -5,9 +5,12 @@ import pytest
 from tests.support.process import run_in_subprocess
 
 
-@pytest.fixture(params=["tbb", "omp", "workqueue"])
+@pytest.fixture(params=["tbb", "workqueue"])
 def layer_environment(request):
-    """The environment variables that select four threads on one of Numba's threading layers."""
+    """The environment variables that select four threads on one of Numba's threading layers.
+
+    By default there is one layer for each executor. A test that forks adds "omp", whose pool aborts in a child.
+    """
     if request.param == "tbb" and not any(metadata.distributions(name="tbb")):
         pytest.skip("there is no TBB for this platform")
     if request.param == "omp":

@@ -221,7 +221,11 @@ def run_concurrent_calls_and_forks(is_first_call_from_thread):
 
 
 @linux_only
-@pytest.mark.parametrize("is_first_call_from_thread", [False, True])
+@pytest.mark.parametrize(
+    ("layer_environment", "is_first_call_from_thread"),
+    [("tbb", False), ("tbb", True), ("omp", False), ("workqueue", False), ("workqueue", True)],
+    indirect=["layer_environment"],
+)
 def test_threads_forks_and_cached_callers_on_each_layer(
     layer_environment, numba_cache_directory, is_first_call_from_thread
 ):

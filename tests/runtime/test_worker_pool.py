@@ -149,6 +149,7 @@ def test_sixteen_threads_give_the_bits_of_one(layer_environment):
 
 
 @linux_only
+@pytest.mark.parametrize("layer_environment", ["tbb", "omp", "workqueue"], indirect=True)
 def test_fork_and_exit_while_daemon_threads_multiply(layer_environment):
     def fork_and_exit():
         import threading
