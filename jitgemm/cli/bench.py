@@ -82,18 +82,19 @@ def _select_workloads(names: list[str], dtype: str | None) -> list[tuple[str, Wo
     return workloads or [(family, members[0]) for family, members in FAMILIES.items()]
 
 
-def _parse_workload(text: str, dtype: np.dtype) -> Workload:
-    if not re.fullmatch(r"\d+(x\d+)*@\d+(x\d+)*", text):
-        raise ValueError(f"{text!r} is neither two shapes, such as 1000x8x8@8x4, nor one of {', '.join(FAMILIES)}, all")
+def _parse_workload(shapes_string: str, dtype: np.dtype) -> Workload:
+    if not re.fullmatch(r"\d+(x\d+)*@\d+(x\d+)*", shapes_string):
+        families = ", ".join(FAMILIES)
+        raise ValueError(f"{shapes_string!r} is neither two shapes, such as 1000x8x8@8x4, nor one of {families}, all")
     if not has_kernel(dtype):
         raise TypeError(f"there is no kernel for --dtype {dtype}")
-    a, b = map(_parse_shape, text.split("@"))
+    a, b = map(_parse_shape, shapes_string.split("@"))
     describe(a, b)  # raises if the shapes are incompatible
     return make_matmul(a, b, dtype.name)
 
 
-def _parse_shape(text: str) -> Shape:
-    return tuple(map(int, text.split("x")))
+def _parse_shape(shape_string: str) -> Shape:
+    return tuple(map(int, shape_string.split("x")))
 
 
 def _get_category(family: str) -> str:

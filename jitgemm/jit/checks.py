@@ -38,12 +38,12 @@ def emit_check(builder: ir.IRBuilder, has_failed: Value, message: str) -> None:
     module = builder.module
     characters = bytearray(f"{message}\0".encode())
     initializer = ir.ArrayType(ir.IntType(8), len(characters))(characters)
-    text = ir.GlobalVariable(module, initializer.type, module.get_unique_name("check_message"))
-    text.linkage = "private"
-    text.initializer = initializer
+    variable = ir.GlobalVariable(module, initializer.type, module.get_unique_name("check_message"))
+    variable.linkage = "private"
+    variable.initializer = initializer
     failure = module.globals.get(_FAILURE_SYMBOL) or ir.GlobalVariable(module, WORD, _FAILURE_SYMBOL)
     with builder.if_then(has_failed, likely=False):
-        builder.store(builder.ptrtoint(text, WORD), failure)
+        builder.store(builder.ptrtoint(variable, WORD), failure)
 
 
 @make_intrinsic

@@ -99,7 +99,7 @@ def optimize_for_size(e: ScalarEmitter) -> None:
 
 @make_intrinsic
 def never_inline(e: ScalarEmitter) -> None:
-    """Mark the calling function `noinline`, so that its callers do not pay for its stack frame and registers."""
+    """Mark the calling function `noinline`, so that its callers need neither its stack frame nor its registers."""
     e.function.attributes.add("noinline")
 
 

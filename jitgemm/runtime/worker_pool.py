@@ -42,7 +42,7 @@ from jitgemm.runtime.state import MAX_THREADS, get_state
 
 _POLL_NANOSECONDS = 100_000  # after the last team, before the region closes
 _SPIN_NANOSECONDS = 4_000  # before a waiting thread starts to yield its CPU between polls
-_WAKE_CYCLES = 48_000  # the least work, in one call or in a burst of calls, that pays for waking a blocked launcher
+_WAKE_CYCLES = 48_000  # the least work, in one call or in a burst of calls, for which waking a launcher is profitable
 
 # `WorkerPool.launch_state` is: launch number << 16 | _IS_OPEN | number of workers inside the team.
 _IS_OPEN, _NEXT_LAUNCH = 1 << 15, 1 << 16

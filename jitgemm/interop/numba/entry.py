@@ -32,9 +32,7 @@ _NO_SOURCE, _C_SOURCE = -1, -2
 
 class _CallTable(Struct):
     table: abi.DispatchTable
-    sources: Annotated[
-        list[int], MAX_OPERANDS
-    ]  # for each operand of the site, the index of an input or a constant above
+    sources: Annotated[list[int], MAX_OPERANDS]  # by operand of the site: an input's index, _NO_SOURCE or _C_SOURCE
 
 
 def get_table_address(encoded: str) -> int:

@@ -1,4 +1,7 @@
-"""Generates the Numba overload of a public function. The caller's code only fills and submits a `ChainRequest`."""
+"""Generates the Numba overload of a public function. The caller's code only fills and submits a `ChainRequest`.
+
+Numba imports this module by name to load a user's `cache=True` function, so it must not move.
+"""
 
 from __future__ import annotations
 
