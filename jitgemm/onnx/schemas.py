@@ -22,6 +22,8 @@ VERSIONS = {
     "Einsum": (12, 28),
     "GroupedMatMul": (29,),
     "Attention": (23, 24, 25),
+    "Conv": (1, 11, 22),
+    "ConvTranspose": (1, 11, 22),
 }
 
 _AttrType = OpSchema.AttrType

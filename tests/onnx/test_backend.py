@@ -15,12 +15,13 @@ def test_every_official_case_passes_through_onnx_runner(capsys):
     with warnings.catch_warnings(action="ignore"):  # onnx overflows on purpose while it makes other ops' cases
         cases = onnx.backend.test.BackendTest(Backend).test_cases["OnnxBackendNodeModelTest"]
     case_pattern = re.compile(
-        r"test_(matmul|gemm|matmulinteger|qlinearmatmul|einsum|attention|groupedmatmul)_(.*_)?cpu"
+        r"test_(matmul|gemm|matmulinteger|qlinearmatmul|einsum|attention|groupedmatmul"
+        r"|(basic_)?conv|convtranspose)_(.*_)?cpu"
     )
     suite = unittest.TestSuite(cases(name) for name in vars(cases) if case_pattern.fullmatch(name))
     result = suite.run(unittest.TestResult())
     assert not [f"{case}: {trace}" for case, trace in (*result.errors, *result.failures, *result.skipped)]
-    assert result.testsRun >= 158  # all that onnx 1.24 has, not counting the expansions into other ops
+    assert result.testsRun >= 175  # all that onnx 1.24 has, not counting the expansions into other ops
     assert "skipped" not in capsys.readouterr().out  # how the runner reports a rejection, which it counts as a pass
 
 

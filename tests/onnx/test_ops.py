@@ -319,7 +319,7 @@ def _make_linked_gemm():
 @pytest.mark.parametrize(
     ("proto", "opset", "cause"),
     [
-        (make_node("Conv"), 13, "the supported ops are MatMul, Gemm"),
+        (make_node("LSTM"), 13, "the supported ops are MatMul, Gemm"),
         (make_node("MatMul", domain="com.microsoft"), 1, "default domain"),
         (make_node("MatMul"), 0, "opset 0 is outside"),
         (make_node("MatMul"), 1000, "opset 1000 is outside"),

@@ -1,7 +1,7 @@
 """Each op as calls of jitgemm's functions, after the checks that only ONNX makes."""
 
 from jitgemm.onnx.node import Node
-from jitgemm.onnx.ops import attention, block_quantized, dense, grouped, quantized
+from jitgemm.onnx.ops import attention, block_quantized, convolution, dense, grouped, quantized
 from jitgemm.onnx.ops.base import Epilogue, Translation
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
 
@@ -10,6 +10,8 @@ _TRANSLATIONS: dict[tuple[str, str], type[Translation]] = {
     ("", "MatMul"): dense.MatMul,
     ("", "Gemm"): dense.Gemm,
     ("", "Einsum"): dense.Einsum,
+    ("", "Conv"): convolution.Conv,
+    ("", "ConvTranspose"): convolution.ConvTranspose,
     ("", "MatMulInteger"): quantized.MatMulInteger,
     ("", "QLinearMatMul"): quantized.QLinearMatMul,
     ("", "GroupedMatMul"): grouped.GroupedMatMul,
