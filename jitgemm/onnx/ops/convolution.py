@@ -18,10 +18,13 @@ from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.node import Node
 from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result, Translation, check_out
 from jitgemm.operands.convert import as_out
+from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape
 
 _BLOCK_BYTES = 1 << 20  # of the windows that one product reads
 _MIN_BLOCK_WINDOW_COUNT = 256  # amortizes the reads of large filters
+_MIN_TAP_PRODUCT_N = 1024  # amortizes the calls, and the copy of the filters
+_MIN_TAP_PRODUCT_K = 16  # amortizes the pass over the result
 _AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
 # The attributes that have values for each spatial axis. The minimum is also the default, where there is one.
 _MIN_VALUES = {"strides": 1, "dilations": 1, "kernel_shape": 1, "pads": 0, "output_padding": 0, "output_shape": 0}
@@ -69,7 +72,7 @@ class _Convolution(Translation):
         self,
         x: np.ndarray,
         w: np.ndarray,
-        bias: np.ndarray | None,
+        bias: np.ndarray,
         y: np.ndarray,
         axes: Sequence[_Axis],
         cache: DispatchCache,
@@ -119,7 +122,8 @@ class _Convolution(Translation):
             y = target = as_out(out)
             if y is None or any(np.may_share_memory(y, operand) for operand in inputs if operand is not None):
                 y = np.empty(shape, dtype if y is None else y.dtype)
-            bias = None if bias is None else split_groups(bias[:, None], 0)
+            bias = np.zeros(shape[1], dtype) if bias is None else bias  # so that all products have the same types
+            bias = split_groups(bias[None, :, None], 1)
             self._convolve(split_groups(x, 1), split_groups(w, 0), bias, split_groups(y, 1), axes, cache)
             return out if out is not None and y is target else store_result(y, out)
 
@@ -149,7 +153,7 @@ class Conv(_Convolution):
         self,
         x: np.ndarray,
         w: np.ndarray,
-        bias: np.ndarray | None,
+        bias: np.ndarray,
         y: np.ndarray,
         axes: Sequence[_Axis],
         cache: DispatchCache,
@@ -181,7 +185,7 @@ class ConvTranspose(_Convolution):
         self,
         x: np.ndarray,
         w: np.ndarray,
-        bias: np.ndarray | None,
+        bias: np.ndarray,
         y: np.ndarray,
         axes: Sequence[_Axis],
         cache: DispatchCache,
@@ -238,23 +242,31 @@ def _get_windows(x: np.ndarray, kernel_shape: Shape, axes: Sequence[_Axis], bloc
 
 
 def _correlate(
-    x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, y: np.ndarray, axes: Sequence[_Axis], cache: DispatchCache
+    x: np.ndarray, w: np.ndarray, bias: np.ndarray, y: np.ndarray, axes: Sequence[_Axis], cache: DispatchCache
 ) -> None:
-    """Write the cross-correlation to `y`, with one product for each block of windows.
+    """Write the cross-correlation to `y`, one block of windows at a time.
 
     `x` and `y` are `(batch, group, channel, *spatial)`, `w` is `(group, filter, channel, *tap)`, and `bias` is
-    `(group, filter, 1)`. Each `reshape` copies only if the strides cannot be merged.
+    `(1, group, filter, 1)`. Each `reshape` copies only if the strides cannot be merged.
     """
-    k = prod(w.shape[2:])
-    filters = w.reshape(*w.shape[:2], k)
+    # A long 1-D input is read in place by a product for each tap, unless `y` would round the partial sums.
+    is_long = len(axes) == 1 and axes[0].stride == 1 and y.shape[3] >= _MIN_TAP_PRODUCT_N
+    splits_taps = is_long and x.shape[2] >= _MIN_TAP_PRODUCT_K and y.dtype == get_accumulator_dtype(x.dtype)
+    term_count = max(w.shape[3], 1) if splits_taps else 1
+    k = prod(w.shape[2:]) // term_count
+    filters = np.ascontiguousarray(w.reshape(*w.shape[:2], k, term_count).transpose(3, 0, 1, 2))
     # The elements for each window in the largest temporary: the windows, the padded input or the result.
     scratch_size = max(k, x.shape[2] * prod(axis.stride for axis in axes), y.shape[2], 1)
     window_count = max(_BLOCK_BYTES // (scratch_size * x.itemsize), _MIN_BLOCK_WINDOW_COUNT)
     for items, groups, *block in _split_blocks((*y.shape[:2], *y.shape[3:]), window_count):
         target = y[(items, groups, slice(None), *block)]
         n = prod(target.shape[3:])
-        columns = _get_windows(x[items, groups], w.shape[3:], axes, block).reshape(*target.shape[:2], k, n)
+        windows = _get_windows(x[items, groups], w.shape[3:], axes, block).reshape(*target.shape[:2], k, term_count, n)
         result = target.reshape(*target.shape[:3], n)
-        gemm(filters[groups], columns, None if bias is None else bias[groups], out=result, _cache=cache)
+        if result.strides[3] != result.itemsize:  # a phase of ConvTranspose: one strided pass is the fastest
+            result = np.empty(result.shape, y.dtype)
+        addend = bias[:, groups]
+        for term in range(term_count):
+            addend = gemm(filters[term, groups], windows[..., term, :], addend, out=result, _cache=cache)
         if not np.may_share_memory(result, target):
             target[...] = result.reshape(target.shape)
