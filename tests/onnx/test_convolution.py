@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from jitgemm.jit import compiler
 from jitgemm.onnx import Evaluator, cost, make_op
 from jitgemm.onnx.ops import convolution
-from tests.onnx.graphs import make_node, run_onnxruntime
+from tests.onnx.graphs import make_node, parse_model, run_onnxruntime
 
 OP_TYPES = "Conv", "ConvTranspose"
 
@@ -68,6 +68,8 @@ def test_random_attributes_agree_with_onnxruntime(op_type, has_small_blocks, mon
         model = make_model(node, opset, feeds)
         (expected,) = run_onnxruntime(model, feeds)
         if has_small_blocks:
+            monkeypatch.setattr(convolution, "_MIN_TAP_PRODUCT_N", 0)
+            monkeypatch.setattr(convolution, "_MIN_TAP_PRODUCT_K", 0)
             monkeypatch.setattr(convolution, "_BLOCK_BYTES", 0)
             monkeypatch.setattr(convolution, "_MIN_BLOCK_WINDOW_COUNT", expected.size // int(rng.integers(2, 60)) + 1)
         np.testing.assert_array_equal(Evaluator(model).run(None, feeds)[0], expected, str(node), strict=True)
@@ -111,8 +113,8 @@ def test_padding_follows_the_specification_of_the_version(op_type, opset, attrib
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
 @pytest.mark.parametrize("op_type", OP_TYPES)
 def test_each_type_is_rounded_once(op_type, dtype, rng):
-    op = make_op(make_node(op_type, "xwb", strides=[2], pads=[1, 2]), 22)
-    inputs = 33 * make_integers(rng, 2, 16, 9), make_integers(rng, 16, 16, 5), make_integers(rng, 16)
+    op = make_op(make_node(op_type, "xwb", dilations=[2], pads=[1, 2]), 22)
+    inputs = 33 * make_integers(rng, 1, 16, 1100), make_integers(rng, 16, 16, 5), make_integers(rng, 16)
     np.testing.assert_array_equal(op(*[x.astype(dtype) for x in inputs]), op(*inputs).astype(dtype), strict=True)
 
 
@@ -127,13 +129,22 @@ def test_out_may_be_the_input_of_a_pickled_op(op_type, rng):
 
 
 @pytest.mark.parametrize("op_type", OP_TYPES)
+def test_long_inputs_agree_with_onnxruntime(op_type, rng):
+    for stride, dilation in (1, 3), (4, 1), (4, 2), (3, 2):
+        feeds = {"x": make_integers(rng, 2, 32, 1100), "w": make_integers(rng, 32, 16, 5), "b": make_integers(rng, 32)}
+        node = make_node(op_type, feeds, group=2, strides=[stride], dilations=[dilation], pads=[2, 5])
+        (expected,) = run_onnxruntime(make_model(node, 22, feeds), feeds)
+        np.testing.assert_array_equal(make_op(node, 22)(*feeds.values()), expected)
+
+
+@pytest.mark.parametrize("op_type", OP_TYPES)
 def test_a_planned_op_never_compiles_and_takes_empty_inputs(op_type, rng, monkeypatch):
     op = make_op(make_node(op_type, "xwb", strides=[2]), 22)
     op.plan((0, 3, 5), (3, 3, 2), (3,))
     loaded_count = len(compiler._addresses)
     monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.SPECIALIZATION.initial_threshold_nanoseconds", 0)
     monkeypatch.setattr("jitgemm.dispatch.specialization.specializer.COMPILE_SECONDS", 0)
-    for batch_size, channel_count, size in (2, 3, 700), (0, 3, 4), (1, 3, 0), (1, 0, 4), (1, 3, 2):
+    for batch_size, channel_count, size in (2, 16, 4000), (0, 3, 4), (1, 3, 0), (1, 0, 4), (1, 3, 2):
         w_shape = (3, channel_count, 1) if op_type == "Conv" else (channel_count, 3, 2)
         y = op(np.ones((batch_size, channel_count, size), "f"), np.ones(w_shape, "f"), np.ones(3, "f"))
         assert y.shape == (batch_size, 3, size // 2 if op_type == "Conv" else size * 2)
@@ -193,3 +204,13 @@ def test_invalid_forms_are_rejected_by_name(op_type, attributes, shapes, message
 def test_a_negative_output_size_is_rejected():
     with pytest.raises(ValueError, match="output axis 2 the negative size -1"):
         make_op(make_node("Conv", "xw"), 22)(np.ones((1, 1, 1), "f"), np.ones((1, 1, 3), "f"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("alpha", [0.25, 2.0, -0.5])
+def test_leaky_relu_follows_its_formula(alpha, dtype):
+    evaluator = Evaluator(parse_model(f"g (float[] x) => (float[] y) {{ y = LeakyRelu<alpha = {alpha}>(x) }}"))
+    for x in np.array([-np.inf, -3, 0, 5, np.inf, np.nan]), np.array(-3.0):
+        (y,) = evaluator.run(None, {"x": x.astype(dtype)})
+        assert y.dtype == dtype
+        np.testing.assert_array_equal(y.astype(float), np.where(x < 0, alpha * x, x))

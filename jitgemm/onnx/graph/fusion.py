@@ -18,6 +18,7 @@ from jitgemm.onnx.op import Op
 from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
 from jitgemm.onnx.ops.base import Epilogue
 from jitgemm.onnx.ops.extra_ops import DEFAULT_EPSILON, apply_activation
+from jitgemm.onnx.ops.leaky_relu import run_leaky_relu
 from jitgemm.onnx.ops.row_ops import LayerNormalizer, quantize_dynamically
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN, is_product
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
@@ -233,6 +234,8 @@ def replace_reference_op(match: Match) -> Replacement | None:
     attributes = {} if root.node is None else get_attributes(root.node)
     if root.op_name == "DynamicQuantizeLinear":
         return Replacement(quantize_dynamically, root.inputs)
+    if root.op_name == "LeakyRelu" and 0 < (alpha := attributes.get("alpha", 0.01)) <= 1:
+        return Replacement(lambda x: run_leaky_relu(x, alpha), root.inputs)
     if root.op_name == "Transpose":
         axes = attributes.get("perm") or None
         return Replacement(lambda x: (x.transpose(axes),), root.inputs)
