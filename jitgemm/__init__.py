@@ -1,6 +1,6 @@
 """Batched matrix multiplication, written in Python and compiled by Numba.
 
-Each public name is imported on first use, so that a script pays only for the parts that it calls.
+Each public name is imported on first use, so that a script loads only the parts that it calls.
 """
 
 from importlib import import_module as _import_module

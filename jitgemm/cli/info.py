@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from jitgemm.bench.system_info import get_register_tile, get_system_info
+from jitgemm.interop.numpy.patch import list_patched_functions
 from jitgemm.jit.cache import get_cache_directory
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128", "int8", "int16", "int32", "int64")
@@ -22,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
     tiles = {name: "x".join(map(str, get_register_tile(name))) for name in _DTYPES}
     directory = get_cache_directory()
     info: dict[str, object] = {**get_system_info(), "tiles": tiles, "cache": directory and str(directory)}
+    info["patched"] = list_patched_functions()
     if args.json:
         print(json.dumps(info, indent=2))
         return 0

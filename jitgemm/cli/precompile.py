@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  registers the dtype name "bfloat16"
 import numpy as np
 
 from jitgemm import precompile
-from jitgemm.interop.numpy.matmul_loop import load_entry_points
+from jitgemm.interop.numpy.ufunc_loop import load_entry_points
 from jitgemm.jit.cache import get_cache_directory
 
 

@@ -125,7 +125,7 @@ def call_from_python(owner: int, arguments: int, argument_count: int) -> int:
     if site:
         return _run_site(site, arguments)
 
-    result = vectorcall(_get_slot(owner, _RESOLVE_SLOT), arguments, argument_count, 0)
+    result = vectorcall(get_slot(owner, _RESOLVE_SLOT), arguments, argument_count, 0)
     if result == 0 or cast_to_struct(ArrayObject, result).type != objects.site_address_type:
         return result
     site = unbox_integer(result)
@@ -168,7 +168,13 @@ def load_key_function() -> Callable[..., bytes]:
 
 
 @jitable
-def _get_slot(python_object: int, index: int) -> int:
+def is_ndarray(python_object: int) -> bool:
+    always_inline()
+    return cast_to_struct(ArrayObject, python_object).type == _get_objects().ndarray_type
+
+
+@jitable
+def get_slot(python_object: int, index: int) -> int:
     always_inline()
     return load_word(python_object + OBJECT_HEADER_BYTES + WORD_BYTES * index)
 
@@ -177,7 +183,7 @@ def _get_slot(python_object: int, index: int) -> int:
 def _get_slot_data(python_object: int, index: int) -> int:
     """Return the address of the data of the ndarray in a slot."""
     always_inline()
-    return cast_to_struct(ArrayObject, _get_slot(python_object, index)).data
+    return cast_to_struct(ArrayObject, get_slot(python_object, index)).data
 
 
 @jitable
@@ -203,7 +209,7 @@ def _run_site(site: int, arguments: int) -> int:
         view = request.operands[operand]
         if argument == objects.none:
             view.ndim = ABSENT
-        elif cast_to_struct(ArrayObject, argument).type == objects.ndarray_type:
+        elif is_ndarray(argument):
             _set_view(view, argument)
         else:
             header = cast_to_struct(PrepackedHeader, _get_slot_data(argument, 0))

@@ -63,7 +63,7 @@ class Tuning(Struct):
     read_bytes_per_cycle: int
     write_bytes_per_cycle: int
 
-    max_specialized_dimension: int  # specialization pays if the block's K or N is at most this,
+    max_specialized_dimension: int  # specialization is faster if the block's K or N is at most this,
     max_specialized_rows: int  # or if M is at most this, which is also the height of the tallest specialized tile
     min_specialized_cycles: int  # below this, a call's time is not in the macrokernel
 

@@ -19,7 +19,7 @@ from jitgemm.jit.pointers import cast_to_struct, get_address, stack_allocate
 from jitgemm.jit.structs import WORD_BYTES, Struct
 
 OBJECT_HEADER_BYTES = object.__basicsize__
-_METH_FASTCALL = 0x80
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 
 incref, decref, vectorcall = map(declare_function, ("Py_IncRef", "Py_DecRef", "PyObject_Vectorcall"))
 release_gil, acquire_gil = map(declare_function, ("PyEval_SaveThread", "PyEval_RestoreThread"))
@@ -80,15 +80,19 @@ _BUILTIN_NAME = ctypes.create_string_buffer(b"jitgemm_kernel")
 
 
 @cache
-def _get_method_address(spec: KernelSpec) -> int:
-    method = _MethodDefinition(ctypes.addressof(_BUILTIN_NAME), load_function(spec), _METH_FASTCALL)
+def _get_method_address(spec: KernelSpec, flags: int) -> int:
+    method = _MethodDefinition(ctypes.addressof(_BUILTIN_NAME), load_function(spec), flags)
     make_immortal(method)  # builtins point at it until the process exits
     return ctypes.addressof(method)
 
 
-def make_builtin(function: Callable[[int, int, int], int], owner: object) -> Callable[..., Any]:
-    """Return a Python callable for the `jitable` `function(owner, address of the arguments, their count)`."""
-    return _new_builtin(_get_method_address(KernelSpec(function)), owner, None)
+def make_builtin(function: Callable[..., int], owner: object, takes_keywords: bool = False) -> Callable[..., Any]:
+    """Return a Python callable for the `jitable` `function(owner, address of the arguments, their count)`.
+
+    If it `takes_keywords`, a fourth argument is the tuple of their names, or 0.
+    """
+    flags = _METH_FASTCALL | _METH_KEYWORDS * takes_keywords
+    return _new_builtin(_get_method_address(KernelSpec(function), flags), owner, None)
 
 
 class _ErrorIndicator(Struct):

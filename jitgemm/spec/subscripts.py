@@ -127,11 +127,12 @@ def classify_labels(first: Collection[str], second: Collection[str], output: Seq
 
 def split_einsum_arguments(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """Return the subscripts and the operands, also of the interleaved form `a, [0, 1], b, [1, 2], [0, 2]`."""
-    if isinstance(arguments[0], str):
-        return arguments[0], arguments[1:]
+    first = arguments[0] if arguments else None
+    if isinstance(first, str):
+        return first, arguments[1:]
     operands = arguments[: len(arguments) // 2 * 2 : 2]
     if not operands or not all(map(np.iterable, arguments[1::2])):
-        raise TypeError(f"subscripts must be a string such as 'ij,jk->ik', not {type(arguments[0]).__name__}")
+        raise TypeError(f"subscripts must be a string such as 'ij,jk->ik', not {type(first).__name__}")
     inputs = ",".join(map(_format_sublist, arguments[1::2]))
     return f"{inputs}->{_format_sublist(arguments[-1])}" if len(arguments) % 2 else inputs, operands
 

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -149,3 +150,24 @@ def test_terminal_gets_one_notice_of_compilation(tmp_path):
             while b"done" not in output:
                 output += primary.read(4096)
         assert output.decode().splitlines() == expected
+
+
+WORKER_PROGRAM = """
+import multiprocessing, subprocess, sys
+import numpy as np
+
+def is_patched():
+    return not isinstance(sys.modules["numpy.linalg._linalg"]._umath_linalg, type(sys))
+
+if __name__ == "__main__":
+    for method in multiprocessing.get_all_start_methods():
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(pool.apply(is_patched), flush=True)
+    subprocess.run([sys.executable, "-c", "import program; print(program.is_patched())"])
+"""
+
+
+def test_workers_are_patched_and_other_programs_are_not(tmp_path):
+    (tmp_path / "program.py").write_text(WORKER_PROGRAM)
+    process = run_command(tmp_path, "program.py")
+    assert process.stdout.split() == ["True"] * len(multiprocessing.get_all_start_methods()) + ["False"], process.stderr

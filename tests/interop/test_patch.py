@@ -10,7 +10,7 @@ import pytest
 import jitgemm
 from jitgemm.dispatch.loader import KernelLoader
 from jitgemm.interop.numpy import patch as numpy_patch
-from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE, NO_SITE
+from jitgemm.interop.numpy.ufunc_loop import LOOP_TABLE, NO_SITE
 from tests.support.patching import record_numpy_loop_calls
 from tests.support.process import run_in_subprocess
 
@@ -322,3 +322,16 @@ def count_loaded_code():
 @pytest.mark.parametrize(("setting", "kernel_count"), [(None, 1), ("0", 0)])
 def test_sites_are_created_on_first_use_and_hot_shapes_are_specialized(setting, kernel_count):
     assert run_in_subprocess(count_loaded_code, JITGEMM_SPECIALIZE=setting) == [[0, 0], [1, kernel_count]]
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_short_last_batch_axis_runs_on_the_scalar_loop(rng, dtype):
+    for m, k, n in itertools.product([1, 2, 3], range(1, 7), [1, 3]):
+        a, b = make_operand(rng, (5, 4, k, m), dtype).mT, make_operand(rng, (5, 1, k, 2 * n), dtype)[..., ::-2]
+        expected = a @ b
+        with jitgemm.patch_numpy(), record_numpy_loop_calls() as calls:
+            np.testing.assert_array_equal(a @ b, expected, strict=True)
+            np.testing.assert_array_equal(np.vecdot(a, b[..., None, :, 0]), expected[..., 0], strict=True)
+            a[0, 0] = b[0, 0] = np.finfo(dtype).max
+            assert get_warnings(np.matmul, a, b) == ["overflow encountered in matmul"]
+        assert not calls

@@ -4,7 +4,7 @@ import pytest
 from numpy._core.tests import test_multiarray, test_ufunc
 
 import jitgemm
-from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE
+from jitgemm.interop.numpy.ufunc_loop import LOOP_TABLE
 from tests.support.patching import record_numpy_loop_calls
 
 

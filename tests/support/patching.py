@@ -3,7 +3,11 @@
 import ctypes
 from contextlib import contextmanager
 
-from jitgemm.interop.numpy.matmul_loop import LOOP_TABLE
+import pytest
+
+from jitgemm import VectorizedFunction
+from jitgemm.interop.numpy import linalg_kernels
+from jitgemm.interop.numpy.ufunc_loop import LOOP_TABLE
 
 _LoopFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 
@@ -28,3 +32,17 @@ def record_numpy_loop_calls():
     finally:
         for loop, address, _ in replacements:
             loop.numpy_function = address
+
+
+@contextmanager
+def record_factorizations():
+    """Yield a list that receives the name of each gufunc of `np.linalg` that runs on our kernels."""
+    names = []
+
+    def record_and_call(kernel, *operands):
+        names.append(kernel._gufunc.__name__)
+        return VectorizedFunction.__call__(kernel, *operands)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linalg_kernels._GufuncKernel, "__call__", record_and_call)
+        yield names

@@ -31,7 +31,7 @@ from jitgemm.kernels.macrokernel import build_macrokernel
 
 # Machine code is never unloaded, so the number of specialized macrokernels per process is bounded.
 MAX_KERNELS, MAX_AUTOMATIC_KERNELS = 256, 96
-# The time spent on a shape that pays for loading its macrokernel from the disk cache, and for compiling it.
+# The time spent on a shape that justifies loading its macrokernel from the disk cache, and for compiling it.
 LOAD_SECONDS, COMPILE_SECONDS = 0.002, 0.15
 _MAX_UNROLLED_PRODUCTS = 160
 _CONSTANT_FIELDS = (

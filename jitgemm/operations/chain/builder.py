@@ -30,7 +30,7 @@ def _count_bytes(tensor: Tensor, sizes: Mapping[str, int]) -> int:
 
 
 def choose_blocking(contraction: Contraction, out: Tensor) -> tuple[str, int] | None:
-    """Return the label and the block size that minimize the memory of the intermediates, if blocking pays."""
+    """Return the label and the block size that minimize the memory of the intermediates, if blocking is faster."""
     sizes = contraction.sizes
     candidates = list[tuple[int, int, str, int]]()
     intermediates = [step.out.tensor for step in contraction.steps if step.out.tensor.source is None]
