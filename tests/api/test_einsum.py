@@ -140,7 +140,7 @@ def test_error_names_invalid_argument():
     for error_type, message, call in [
         (ValueError, "operands, but was given 0", lambda: einsum("")),
         (ValueError, "read-only", lambda: einsum("ij,jk", a, a, out=np.frombuffer(bytes(32)).reshape(2, 2))),
-        (TypeError, "subscripts must be a string", lambda: einsum(a, [0, 1], a, [1, 2])),
+        (TypeError, "subscripts must be a string", lambda: einsum(a, 1)),
         (TypeError, "Packed", lambda: einsum("ij,jk", a, pack(a))),
         (TypeError, "b is a masked array", lambda: einsum("ij,jk", a, np.ma.array(a))),
         (TypeError, "cannot cast a", lambda: einsum("ij,jk", a, a, dtype=int)),
