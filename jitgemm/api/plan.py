@@ -27,7 +27,7 @@ from jitgemm.spec.dtypes import Activation, get_canonical_activation, has_kernel
 from jitgemm.spec.product import Product
 from jitgemm.spec.shapes import Shape
 
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2
 
 
 class _Planned(Exception):
@@ -166,7 +166,7 @@ class Plan:
 
 
 def _restore_plan(version: int, *fields: Any) -> Plan:
-    if version != _PICKLE_FORMAT:
+    if version not in (1, _PICKLE_FORMAT):
         raise ValueError(f"this Plan was stored in format {version}, which needs a newer jitgemm")
     (a, b, c, out) = map(restore_operand, fields[0])
     options = fields[1]

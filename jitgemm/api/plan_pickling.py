@@ -1,8 +1,8 @@
-"""The operands of a pickled `Plan`, format 1. Only their types and layouts are stored, never their values.
+"""The operands of a pickled `Plan`. Only their types and layouts are stored, never their values.
 
 An array is ("array", dtype name, is native-endian, shape, strides). A lossless `Packed` is ("packed", dtype name,
 shape, has small int8 values). A quantized one is
-("quantized", dtype name, shape, bits, block size, has zero points).
+("quantized", dtype name, shape, bits, block size, has zero points, activation bits). Format 1 lacks the last field.
 """
 
 from __future__ import annotations
@@ -29,7 +29,15 @@ def store_operand(x: np.ndarray | Packed | None) -> StoredOperand:
         return "array", x.dtype.name, x.dtype.isnative, x.shape, x.strides
     layout = x._format
     if isinstance(layout, BlockQuantizedFormat):
-        return "quantized", x.dtype.name, x.shape, layout.bits, layout.block_k, layout.has_zero_points
+        return (
+            "quantized",
+            x.dtype.name,
+            x.shape,
+            layout.bits,
+            layout.block_k,
+            layout.has_zero_points,
+            layout.activation_bits,
+        )
     return "packed", x.dtype.name, x.shape, layout.is_small
 
 
@@ -47,8 +55,10 @@ def restore_operand(stored: StoredOperand) -> Any:
     if kind == "packed":
         shape, is_small = fields
         return pack(np.broadcast_to(np.array(0 if is_small else 127).astype(name), shape))
-    shape, bits, block_size, has_zero_points = fields
+    shape, bits, block_size, has_zero_points = fields[:4]
     matrix_count, k, n = get_matrices_shape(shape)
     scale = np.zeros((matrix_count, ceil_div(k, block_size), n), name)
     codes = np.zeros((matrix_count, k, n), np.uint8)
-    return pack_codes(shape, scale.dtype, codes, scale, scale if has_zero_points else None, bits, block_size)
+    return pack_codes(
+        shape, scale.dtype, codes, scale, scale if has_zero_points else None, bits, block_size, *fields[4:]
+    )

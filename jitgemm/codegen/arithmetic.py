@@ -107,12 +107,19 @@ class Arithmetic:
             return e.add(first, e.add(low_half, e.and_(second, splat_constant(second, -(2**32)))))
         return e.fadd(first, multiply_by_i(e, second))
 
+    def multiply_byte_pairs(self, e: Emitter, a: Value, b: Value) -> Value:
+        """`pmaddubsw`: return the int16 sums of adjacent products of the unsigned `a` and the signed `b`."""
+        return _emit_pmadd(e, "avx2.pmadd.ub.sw" if a.type.count == 32 else "avx512.pmaddubs.w.512", a, b)
+
+    def add_pair_sums(self, e: Emitter, acc: Value, pairs: Value) -> Value:
+        """Add two adjacent int16 lanes of `pairs` to each lane of `acc`."""
+        return Arithmetic(self.target, INT16, INT16, INT32, 2).multiply_add(e, acc, pairs, splat_constant(pairs, 1), 0)
+
     def _emit_dot_product(self, e: Emitter, acc: Value, a: Value, b: Value) -> Value:
         target = self.target
         vector_bits = 32 * acc.type.count
         if self.uses_pmaddubsw and not target.is_emulated:
-            pairs = _emit_pmadd(e, "avx2.pmadd.ub.sw" if vector_bits == 256 else "avx512.pmaddubs.w.512", a, b)
-            return Arithmetic(target, INT16, INT16, INT32, 2)._emit_dot_product(e, acc, pairs, splat_constant(pairs, 1))
+            return self.add_pair_sums(e, acc, self.multiply_byte_pairs(e, a, b))
         if self.a_element.is_half:
             instruction = target.bfloat16_dot
         else:

@@ -105,7 +105,7 @@ class TileLoop(Struct):
     addend: StridedPointer
 
 
-class _TileOperands(NamedTuple):
+class TileOperands(NamedTuple):
     """The addresses and sizes of one tile."""
 
     params: StructProxy  # MacrokernelParams
@@ -203,13 +203,13 @@ class Microkernel:
         def emit_tile(index: Value, _: list[Value]) -> list[Value]:
             pointers = loop.a, loop.b, loop.acc, loop.addend
             a, b, acc, addend = (e.offset_address(x.address, index, x.stride) for x in pointers)
-            tile = _TileOperands(params, a, b, acc, addend, row_indices, width, col_count, loop.matrix_count)
+            tile = TileOperands(params, a, b, acc, addend, row_indices, width, col_count, loop.matrix_count)
             self._store_tile(e, tile, compute_tile(e, tile))
             return []
 
         e.emit_loop(loop.tile_count, [], emit_tile)
 
-    def _compute_tile_along_n(self, e: Emitter, tile: _TileOperands) -> _TileResult:
+    def _compute_tile_along_n(self, e: Emitter, tile: TileOperands) -> _TileResult:
         arithmetic = self.arithmetic
         lane_count = self.lane_count
         k_pack = self.arithmetic.k_pack
@@ -230,9 +230,7 @@ class Microkernel:
                 for address in self._get_acc_addresses(e, tile, offsets):
                     e.prefetch(address)
         if self.decoder is not None:
-            return _TileResult(
-                self._emit_decoding_loop(e, tile, self.decoder, panels, panel_cols), offsets, active_count
-            )
+            return _TileResult(self.emit_decoding_loop(e, tile, panels, panel_cols), offsets, active_count)
         mask = None if active_count is None else self._make_load_mask(e, active_count)
         column_bytes = k_pack * self.b_element.itemsize
         b_addresses = [
@@ -258,10 +256,12 @@ class Microkernel:
         )
         return _TileResult(self._combine_terms(e, accumulators), offsets, active_count)
 
-    def _emit_decoding_loop(
-        self, e: Emitter, tile: _TileOperands, decoder: WeightDecoder, panels: list[Value], cols: list[WordLike]
+    def emit_decoding_loop(
+        self, e: Emitter, tile: TileOperands, panels: list[Value], cols: list[WordLike]
     ) -> list[Value]:
         """The K loop for a B that is decoded in registers. The rows of A are contiguous, and padded with zeros."""
+        decoder = self.decoder
+        assert decoder is not None
         itemsize = self.arithmetic.a_element.itemsize
         get_a_address = self._make_a_addressing(e, tile, WORD(1))
 
@@ -278,15 +278,15 @@ class Microkernel:
             return accumulators
 
         columns = list(zip(panels, cols, strict=True))
-        zeros = self._make_zero_accumulators(tile)
+        zeros = self.make_zero_accumulators(tile)
         return decoder.emit_k_loop(
             e, columns, self.lane_count, tile.params.k, tile.params.b.row_stride, zeros, accumulate_group
         )
 
-    def _compute_tile_along_k(self, e: Emitter, tile: _TileOperands) -> _TileResult:
+    def _compute_tile_along_k(self, e: Emitter, tile: TileOperands) -> _TileResult:
         arithmetic, params, width = self.arithmetic, tile.params, tile.width
         k_per_vector = self.lane_count * arithmetic.k_pack
-        a_addresses = self._get_row_addresses(e, tile, tile.a_address, params.a)
+        a_addresses = self.get_row_addresses(e, tile, tile.a_address, params.a)
         b_addresses = [e.offset_address(tile.b_address, j, params.b.col_stride) for j in self._get_col_indices(e, tile)]
 
         def make_loaders(tail_mask: Value | None) -> tuple[_LoadA, _LoadB]:
@@ -318,7 +318,7 @@ class Microkernel:
         vectors = [self._reduce_lanes(e, outputs[i : i + width]) for i in range(0, len(outputs), width)]
         return _TileResult(vectors, [WORD(0)], tile.col_count if width > 1 else None)
 
-    def _compute_tile_along_batch(self, e: Emitter, tile: _TileOperands) -> _TileResult:
+    def _compute_tile_along_batch(self, e: Emitter, tile: TileOperands) -> _TileResult:
         arithmetic = self.arithmetic
         params = tile.params
         mask = self._make_load_mask(e, tile.matrix_count)
@@ -336,24 +336,24 @@ class Microkernel:
         vectors = self._combine_terms(e, self._emit_k_loop(e, tile, params.k, load_a, load_b))
         return _TileResult(vectors, [e.mul(j, params.acc.col_stride) for j in col_indices], tile.matrix_count)
 
-    def _get_row_addresses(self, e: Emitter, tile: _TileOperands, address: Value, view: StructProxy) -> list[Value]:
+    def get_row_addresses(self, e: Emitter, tile: TileOperands, address: Value, view: StructProxy) -> list[Value]:
         address = address if self.is_specialized else e.make_opaque(address)
         return [e.offset_address(address, i, view.row_stride) for i in tile.row_indices]
 
-    def _get_acc_addresses(self, e: Emitter, tile: _TileOperands, offsets: list[Value]) -> list[Value]:
-        row_addresses = self._get_row_addresses(e, tile, tile.acc_address, tile.params.acc)
+    def _get_acc_addresses(self, e: Emitter, tile: TileOperands, offsets: list[Value]) -> list[Value]:
+        row_addresses = self.get_row_addresses(e, tile, tile.acc_address, tile.params.acc)
         return [e.add(row_address, offset) for row_address in row_addresses for offset in offsets]
 
-    def _get_col_indices(self, e: Emitter, tile: _TileOperands) -> list[Value]:
+    def _get_col_indices(self, e: Emitter, tile: TileOperands) -> list[Value]:
         """Return the tile's column indices, clamped to the last valid column."""
         return [e.smin(j, e.sub(as_word(tile.col_count), WORD(1))) for j in range(tile.width)]
 
-    def _make_a_addressing(self, e: Emitter, tile: _TileOperands, k_stride: Value) -> Callable[[int, Value], Value]:
+    def _make_a_addressing(self, e: Emitter, tile: TileOperands, k_stride: Value) -> Callable[[int, Value], Value]:
         """Return a function from (tile row, K iteration) to an address in A. It emits each address once."""
 
         @cache
         def get_row_addresses(k: Value) -> list[Value]:
-            return self._get_row_addresses(e, tile, e.offset_address(tile.a_address, k, k_stride), tile.params.a)
+            return self.get_row_addresses(e, tile, e.offset_address(tile.a_address, k, k_stride), tile.params.a)
 
         return lambda i, k: get_row_addresses(k)[i]
 
@@ -381,23 +381,23 @@ class Microkernel:
         return convert_vector(e, self.arithmetic.target, b, self.b_element, self.arithmetic.b_element)
 
     def _emit_k_loop(
-        self, e: Emitter, tile: _TileOperands, iteration_count: Value, load_a: _LoadA, load_b: _LoadB
+        self, e: Emitter, tile: TileOperands, iteration_count: Value, load_a: _LoadA, load_b: _LoadB
     ) -> list[Value]:
         """Return the accumulators after the K loop, flattened from the shape (row, width, term)."""
         return e.emit_loop(
             iteration_count,
-            self._make_zero_accumulators(tile),
+            self.make_zero_accumulators(tile),
             lambda k, state: self._emit_k_step(e, tile, k, state, load_a, load_b),
             self.unroll_count,
         )
 
-    def _make_zero_accumulators(self, tile: _TileOperands) -> list[Value]:
+    def make_zero_accumulators(self, tile: TileOperands) -> list[Value]:
         acc_element = self.arithmetic.acc_element
         zero = ir.VectorType(acc_element.lane_type, self.lane_count * acc_element.component_count)(None)
         return [zero] * (len(tile.row_indices) * tile.width * self.arithmetic.accumulators_per_output)
 
     def _emit_k_step(
-        self, e: Emitter, tile: _TileOperands, k: Value, accumulators: list[Value], load_a: _LoadA, load_b: _LoadB
+        self, e: Emitter, tile: TileOperands, k: Value, accumulators: list[Value], load_a: _LoadA, load_b: _LoadB
     ) -> list[Value]:
         """Emit one iteration of the K loop.
 
@@ -440,7 +440,7 @@ class Microkernel:
             ]
         return e.concat_vectors(vectors)
 
-    def _store_tile(self, e: Emitter, tile: _TileOperands, result: _TileResult) -> None:
+    def _store_tile(self, e: Emitter, tile: TileOperands, result: _TileResult) -> None:
         acc_element = self.arithmetic.acc_element
         active_count = result.active_count
         from_end = self.vector_axis == VectorAxis.N
@@ -455,7 +455,7 @@ class Microkernel:
 
         def apply_epilogue(_: Value, vectors: list[Value]) -> list[Value]:
             if self.fuses_addend:
-                rows = self._get_row_addresses(e, tile, tile.addend_address, tile.params.addend)
+                rows = self.get_row_addresses(e, tile, tile.addend_address, tile.params.addend)
                 vectors = add_from_memory([e.add(row, offset) for row in rows for offset in result.offsets], vectors)
             activation = "relu" if self.fuses_relu else None
             return [emit_activation(e, self.arithmetic.target, activation, vector) for vector in vectors]

@@ -54,7 +54,7 @@ class KernelSlot(IntEnum):
     MACROKERNEL_N_FUSED = 15  # adds C and applies relu in registers
     MACROKERNEL_N_STRIDED = 16  # loads the rows of B element by element
     MACROKERNEL_N_STRIDED_FUSED = 17
-    COPY_A = 18  # CopyParams, like all that follow
+    COPY_A = 18  # CopyParams, like the next seven
     COPY_B = 19
     COPY_C = 20
     COPY_OUT = 21
@@ -62,6 +62,7 @@ class KernelSlot(IntEnum):
     INTERLEAVE_B = 23
     RAW_COPY_B = 24  # without conversion
     RAW_COPY_OUT = 25
+    QUANTIZE_A = 26  # TaskState
 
 
 def make_kernel_mask(*slots: KernelSlot) -> int:

@@ -78,4 +78,6 @@ def pack_block(task_address: int) -> int:
         call_kernel(context, traits.interleave_slot if is_interleaved else KernelSlot.COPY_DISPATCH, get_address(copy))
         col = col + width
         target = target + params.panel_stride
+    if operand == Operand.A and gemm.kernel_mask >> KernelSlot.QUANTIZE_A & 1:
+        call_kernel(context, KernelSlot.QUANTIZE_A, task_address)
     return 0

@@ -14,7 +14,6 @@ from jitgemm.dispatch.python_entry import OBJECTS, PrepackedHeader, PrepackedOpe
 from jitgemm.dispatch.request import ArrayView
 from jitgemm.kernels.descriptor import PanelLayout
 from jitgemm.kernels.prepacked import PanelFormat
-from jitgemm.kernels.variants.weight_only import BlockQuantizedFormat
 from jitgemm.spec.shapes import Shape, get_contiguous_strides, get_matrices_shape
 
 _key_words: dict[tuple[PanelFormat, str, int], object] = {}
@@ -70,8 +69,9 @@ class Packed(PrepackedOperand):
         return jitgemm._restore_packed, self._format.serialize(self._panels, self.shape)
 
     def __repr__(self) -> str:
-        bits = f", bits={self._format.bits}" if isinstance(self._format, BlockQuantizedFormat) else ""
-        return f"Packed(shape={self.shape}, dtype={self.dtype}{bits})"
+        values = {name: getattr(self._format, name, None) for name in ("bits", "activation_bits")}
+        options = "".join(f", {name}={value}" for name, value in values.items() if value)
+        return f"Packed(shape={self.shape}, dtype={self.dtype}{options})"
 
 
 OBJECTS.prepacked_type = id(Packed)

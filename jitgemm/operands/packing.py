@@ -26,23 +26,33 @@ _BLOCK_GRANULARITY = 16
 
 
 def pack(
-    b: ArrayLike | Packed, *, transpose_b: bool = False, bits: int | None = None, block_size: int = DEFAULT_BLOCK_SIZE
+    b: ArrayLike | Packed,
+    *,
+    transpose_b: bool = False,
+    bits: int | None = None,
+    block_size: int = DEFAULT_BLOCK_SIZE,
+    activation_bits: int | None = None,
 ) -> Packed:
     """Lay out a constant right operand for the kernels. The result stands in for `b` in matrix products.
 
     With it, the bits of a row of the product do not depend on the other rows or matrices. `bits`, 4 or 8, rounds float
     weights to the nearest code, with one scale per `block_size` elements of K. Without it, packing is lossless.
+    With `activation_bits=8`, a product also quantizes each row of `a`, and multiplies integers.
     """
+    if bits is None and activation_bits is not None:
+        raise ValueError("activation_bits needs quantized weights: pass bits=4 or bits=8")
     if isinstance(b, Packed):
         check_not_transposed(transpose_b)
-        return b if bits is None else pack(b.unpack(), bits=bits, block_size=block_size)
+        return (
+            b if bits is None else pack(b.unpack(), bits=bits, block_size=block_size, activation_bits=activation_bits)
+        )
     b = as_array("b", b)
     if b.ndim == 0:
         raise ValueError("b has shape (), but a matrix product needs at least one axis")
     if not has_kernel(b.dtype):
         raise TypeError(f"b has dtype {b.dtype}, which has no kernel to pack for")
     b = b.mT if transpose_b and b.ndim > 1 else b
-    return _pack_values(b) if bits is None else _quantize_and_pack(b, bits, block_size)
+    return _pack_values(b) if bits is None else _quantize_and_pack(b, bits, block_size, activation_bits)
 
 
 def _pack_values(b: np.ndarray) -> Packed:
@@ -59,14 +69,16 @@ def _pack_values(b: np.ndarray) -> Packed:
     return create_packed(b.shape, panel_format, width, matrices, column_sums=column_sums)
 
 
-def _check_quantization(bits: int, block_size: int, k: int) -> tuple[int, int]:
-    """Return both as Python integers, which cannot overflow. The block size is lowered to K."""
+def _check_quantization(bits: int, block_size: int, k: int, activation_bits: int | None) -> tuple[int, int]:
+    """Return `bits` and `block_size` as Python integers, which cannot overflow. The block size is lowered to K."""
     for name, value in (("bits", bits), ("block_size", block_size)):
         if not isinstance(value, SupportsIndex):
             raise TypeError(f"{name} must be an integer, not {value!r:.100}")
     bits, block_size = operator.index(bits), operator.index(block_size)
     if bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, not {bits}")
+    if activation_bits not in (None, 8):
+        raise ValueError(f"activation_bits must be None or 8, not {activation_bits!r:.100}")
     if block_size < 1 or (block_size < k and block_size % _BLOCK_GRANULARITY):
         raise ValueError(
             f"block_size must be a positive multiple of {_BLOCK_GRANULARITY} or at least K = {k}, not {block_size}"
@@ -74,14 +86,14 @@ def _check_quantization(bits: int, block_size: int, k: int) -> tuple[int, int]:
     return bits, max(1, min(block_size, k))
 
 
-def _quantize_and_pack(b: np.ndarray, bits: int, block_size: int) -> Packed:
+def _quantize_and_pack(b: np.ndarray, bits: int, block_size: int, activation_bits: int | None) -> Packed:
     """The weight of largest magnitude in each block gets the code that is farthest from the default zero point."""
     if not is_real_float(b.dtype):
         raise TypeError(f"bits= needs float weights, but b has dtype {b.dtype}")
     dtype = np.dtype(b.dtype.type)
     matrices = b.reshape(get_matrices_shape(b.shape))
     matrix_count, k, n = matrices.shape
-    bits, size = _check_quantization(bits, block_size, k)
+    bits, size = _check_quantization(bits, block_size, k, activation_bits)
     zero_point = 1 << bits - 1
     real = get_accumulator_dtype(dtype)  # a scale is smaller than the weights, so a half type would lose its bits
     codes = np.empty(matrices.shape, np.uint8)
@@ -100,16 +112,22 @@ def _quantize_and_pack(b: np.ndarray, bits: int, block_size: int) -> Packed:
         divisor = scale[:, index, None]
         steps = np.divide(block, divisor, out=np.zeros_like(block), where=divisor != 0)
         codes[rows] = np.clip(np.rint(steps) + zero_point, 0, 2**bits - 1)
-    return pack_codes(b.shape, dtype, codes, scale, None, bits, size)
+    return pack_codes(b.shape, dtype, codes, scale, None, bits, size, activation_bits)
 
 
 def pack_quantized(
-    codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike | None = None, *, bits: int, block_size: int
+    codes: ArrayLike,
+    scale: ArrayLike,
+    zero_point: ArrayLike | None = None,
+    *,
+    bits: int,
+    block_size: int,
+    activation_bits: int | None = None,
 ) -> Packed:
     """Lay out the weights `(codes - zero_point) * scale`, keeping them at `bits` bits each.
 
     `codes` is uint8 of shape (..., K, N). `scale` and `zero_point` are (..., ceil(K / block_size), N), and the default
-    zero point is `2**(bits - 1)`.
+    zero point is `2**(bits - 1)`. `activation_bits` is as in `pack`.
     """
     codes, scale = as_array("codes", codes), as_array("scale", scale)
     zero_point = None if zero_point is None else as_array("zero_point", zero_point)
@@ -122,7 +140,7 @@ def pack_quantized(
     if codes.ndim < 2:
         raise ValueError(f"codes has shape {codes.shape}, but must have the shape (..., K, N)")
     *batch_shape, k, n = codes.shape
-    bits, size = _check_quantization(bits, block_size, k)
+    bits, size = _check_quantization(bits, block_size, k, activation_bits)
     expected_shape = (*batch_shape, ceil_div(k, size), n)
     for name, x in (("scale", scale), ("zero_point", zero_point)):
         if x is not None and x.shape != expected_shape:
@@ -133,7 +151,7 @@ def pack_quantized(
     if codes.max(initial=0) >= 2**bits:
         raise ValueError(f"codes contains {codes.max()}, which does not fit in {bits} bits")
     matrices = codes.reshape(get_matrices_shape(codes.shape))
-    return pack_codes(codes.shape, np.dtype(scale.dtype.type), matrices, scale, zero_point, bits, size)
+    return pack_codes(codes.shape, np.dtype(scale.dtype.type), matrices, scale, zero_point, bits, size, activation_bits)
 
 
 def pack_codes(
@@ -144,6 +162,7 @@ def pack_codes(
     zero_point: np.ndarray | None,
     bits: int,
     block_size: int,
+    activation_bits: int | None = None,
 ) -> Packed:
     k = codes.shape[1]
     default_zero_point = 1 << bits - 1
@@ -155,7 +174,13 @@ def pack_codes(
     # A K that fits in a default block takes the default format, for which `precompile` has loaded the kernels.
     format_block_size = block_size if block_size < k else DEFAULT_BLOCK_SIZE if k <= DEFAULT_BLOCK_SIZE else None
     panel_format = BlockQuantizedFormat.choose(
-        get_active_target(), dtype, scale, has_zero_points, bits, format_block_size
+        get_active_target(),
+        dtype,
+        scale,
+        has_zero_points,
+        bits,
+        format_block_size,
+        activation_bits and int(activation_bits),
     )
     rows = np.arange(0, k, panel_format.block_k) // block_size
     return create_packed(shape, panel_format, panel_format.panel_width, codes, scale[:, rows], zero_point[:, rows])

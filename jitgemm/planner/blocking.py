@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitgemm.codegen.microkernel import VectorAxis
 from jitgemm.jit.compiler import jitable
 from jitgemm.jit.sizes import ceil_div, compute_block_size, round_up
-from jitgemm.kernels.context import KernelContext, Operand
+from jitgemm.kernels.context import KernelContext, KernelSlot, Operand
 from jitgemm.kernels.descriptor import IN_PLACE, GemmDescriptor, Strategy, is_rhs_shared
 from jitgemm.planner.axes import is_contiguous
 from jitgemm.planner.strategy import get_vector_axis
@@ -61,7 +61,8 @@ def _partition_for_caches(gemm: GemmDescriptor, context: KernelContext) -> None:
     has_k_blocks = params.k < gemm.k_axis.size
     row_block_size = tuning.row_block_size
     column_bytes = max(params.k, 1) * context.packed_element_bytes
-    max_nc = tuning.l2_bytes // 2 // column_bytes if is_b_packed or m > row_block_size else n
+    is_a_quantized = context.capabilities.required_kernel_mask >> KernelSlot.QUANTIZE_A & 1  # again for each block of N
+    max_nc = tuning.l2_bytes // 2 // column_bytes if is_b_packed or (m > row_block_size and not is_a_quantized) else n
     if is_a_packed and m > row_block_size and is_contiguous(gemm.m_axis, context, gemm.lhs):
         max_nc *= 4  # A is transposed again for each block of N, which costs more than reading B from the L3 cache
     is_b_transposed = is_b_packed and is_contiguous(gemm.k_axis, context, gemm.rhs) and not gemm.prepacked_b.width

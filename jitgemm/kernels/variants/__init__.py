@@ -9,11 +9,12 @@ import numpy as np
 from jitgemm.kernels.key import KernelKey
 from jitgemm.kernels.prepacked import PanelFormat
 from jitgemm.kernels.variants.dense import KernelVariant
+from jitgemm.kernels.variants.int8_activations import Int8ActivationKernel
 from jitgemm.kernels.variants.quantized import QuantizedKernel
 from jitgemm.kernels.variants.weight_only import WeightOnlyKernel
 from jitgemm.targets import CpuTarget
 
-VARIANTS: tuple[type[KernelVariant], ...] = (QuantizedKernel, WeightOnlyKernel, KernelVariant)
+VARIANTS: tuple[type[KernelVariant], ...] = (QuantizedKernel, Int8ActivationKernel, WeightOnlyKernel, KernelVariant)
 
 
 def select_variant(key: KernelKey) -> KernelVariant:

@@ -41,6 +41,7 @@ class BlockQuantizedFormat(PanelFormat):
     panel_width: int
     block_k: int  # divides the user's block size; the scales of a larger block are repeated
     has_zero_points: bool
+    activation_bits: int | None = None
 
     @classmethod
     def choose(
@@ -51,6 +52,7 @@ class BlockQuantizedFormat(PanelFormat):
         has_zero_points: bool,
         bits: int,
         block_size: int | None,
+        activation_bits: int | None,
     ) -> BlockQuantizedFormat:
         """`block_size` is None for one scale per column."""
         real = get_accumulator_dtype(dtype)
@@ -65,6 +67,7 @@ class BlockQuantizedFormat(PanelFormat):
                 block_size or 0, header_row_bytes, _MAX_BLOCK_K
             ),  # a whole number of bytes per element of K
             has_zero_points=has_zero_points or bool(has_tiny_scales),
+            activation_bits=activation_bits,
         )
 
     @property
@@ -131,7 +134,8 @@ class BlockQuantizedFormat(PanelFormat):
             codes = np.pad(codes, (0, codes.size % 2))
             codes = codes[::2] | codes[1::2] << 4
         data = [to_little_endian(x).tobytes() for x in (codes, *parameters)]
-        return 2, self.dtype.name, shape, self.bits, self.block_k, *data
+        fields = self.dtype.name, shape, self.bits, self.block_k, *data
+        return (3, *fields, self.activation_bits) if self.activation_bits else (2, *fields)
 
     @property
     def _sign_bit(self) -> int:
