@@ -19,7 +19,7 @@ from jitgemm.api.vectorize import VectorizedFunction
 from jitgemm.interop.torch_compile import exclude_from_tracing
 from jitgemm.jit.lock import import_lazily
 from jitgemm.operands.labels import check_labels
-from jitgemm.tracing.array import find_traced
+from jitgemm.tracing.array import find_traced, promote
 
 __all__ = ["LinAlgError", "cholesky", "det", "eigh", "eigvalsh", "inv", "slogdet", "solve"]
 
@@ -64,16 +64,21 @@ class Factorization(VectorizedFunction):
 
     def compute(self, *operands: Any) -> Any:
         if type(operands[0]) is not np.ndarray or type(operands[-1]) is not np.ndarray:
-            if find_traced(operands) is not None or all(isinstance(x, np.ndarray) for x in operands):
-                return self.function(*operands)  # NumPy returns the subclass
+            if find_traced(operands) is not None:
+                return self.function(*promote(*operands))
             arrays = list(map(as_array_or_lazy, "ab", operands))
             check_labels(
                 list(zip("ab", operands, (("row", "column"), ("row", "side")[: arrays[-1].ndim]), strict=False))
             )
             if any(map(is_lazy, arrays)):
                 return import_lazily("jitgemm.interop.dask.vectorized").build_factorization_graph(self, arrays)
+            if any(isinstance(x, np.ndarray) and type(x) is not np.ndarray for x in operands):
+                return self.function(*operands)  # NumPy returns the subclass
             operands = tuple(arrays)
-        return self.run_kernel(*operands) if self.has_kernel(*operands) else self.function(*operands)
+        # Only NumPy's routine reports an underflow in rounding to float32.
+        if self.has_kernel(*operands) and (operands[0].dtype.char not in "fF" or np.geterr()["under"] == "ignore"):
+            return self.run_kernel(*operands)
+        return self.function(*operands)
 
     def run_kernel(self, *operands: np.ndarray, **options: Any) -> Any:
         if len(operands) > 1 and operands[0].dtype != operands[1].dtype:  # NumPy counts any integer as float64

@@ -6,7 +6,8 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, reduce, update_wrapper
+from functools import partial, update_wrapper
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from jitgemm.spec.dtypes import get_real_dtype
 from jitgemm.spec.shapes import MAX_RANK, Shape
 from jitgemm.spec.signature import CoreSignature, bind_core_sizes
 from jitgemm.spec.subscripts import make_ellipsis_labels
-from jitgemm.tracing.array import find_traced
+from jitgemm.tracing.array import find_traced, promote
 from jitgemm.tracing.control import map_items
 from jitgemm.tracing.trace import trace_function
 
@@ -41,6 +42,8 @@ def vectorize(signature: str) -> Callable[[Callable[..., Any]], VectorizedFuncti
 
 
 class VectorizedFunction:
+    __qualname__: str  # of `function`, if it has one
+
     def __init__(self, function: Callable[..., Any], signature: str) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
@@ -66,16 +69,22 @@ class VectorizedFunction:
         return self._compute_in_steps(self._convert(operands, as_array), out, cache)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """As a decorator it has replaced the plain function, so it is then pickled by name."""
+        """As a decorator it has replaced the plain function, so it is then pickled by name.
+
+        In `__main__` the plain function is renamed instead, because cloudpickle stores such a function by value.
+        """
         with suppress(AttributeError, KeyError):
-            if reduce(getattr, self.__qualname__.split("."), sys.modules[self.__module__]) is self:
-                return self.__qualname__
+            if attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self:
+                if self.__module__ != "__main__":
+                    return self.__qualname__
+                self.function.__qualname__ = f"{self.__qualname__}.function"
         return VectorizedFunction, (self.function, self.signature)
 
     def resolve(self, cache: DispatchCache, arguments: Sequence[Any]) -> object:
         """For `DispatchCache.call`: return a site, or else the result."""
         operands = arguments[: -len(self._absent_results)]
-        if find_traced([x for x in operands if not isinstance(x, list | np.ndarray)]) is not None:
+        if find_traced(operands) is not None:
+            self.core.split_shapes(self.names, [x.shape for x in promote(*operands)])
             return map_items(self.function, operands, list(map(len, self.core.inputs)))
         arrays = self._convert(operands, as_array_or_lazy)
         if any(map(is_lazy, arrays)):
@@ -140,9 +149,11 @@ class VectorizedFunction:
         for index, (target, result) in enumerate(zip(targets, program.results, strict=True)):
             check_out_array(target, batch_shape + result.shape, result.dtype)
             others = [x for x in (*arrays, *targets[:index], *targets[index + 1 :]) if x is not None]
-            is_direct = target is not None and target.dtype == result.dtype and not program.has_suspects
-            is_direct = is_direct and not any(np.may_share_memory(target, x) for x in others)
-            results.append(target if is_direct else np.empty(batch_shape + result.shape, result.dtype))
+            overlaps = target is not None and any(np.may_share_memory(target, x) for x in others)
+            if target is None or target.dtype != result.dtype or overlaps or program.has_suspects:
+                results.append(np.empty(batch_shape + result.shape, result.dtype))
+            else:
+                results.append(target)
         is_suspect = np.empty(batch_shape, bool) if program.has_suspects else None
         cache.call(*arrays, *results, is_suspect, self)
 

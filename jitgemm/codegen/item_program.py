@@ -70,6 +70,10 @@ class ProgramBuilder:
                 "of this size, apply jitgemm.batch_matmul, jitgemm.einsum and jitgemm.linalg to the whole batch"
             )
 
+    def check_array_size(self, element_count: int) -> None:
+        """An array's elements may share instructions, so its size is limited on its own."""
+        self.check_capacity(element_count - len(self.instructions))
+
     def finish(self, inputs: Sequence[ItemArray], results: Sequence[ItemArray]) -> ItemProgram:
         """Drop the instructions that no result needs."""
         dependencies: dict[int, tuple[int, ...]] = {}  # of a "carry", besides its initial value

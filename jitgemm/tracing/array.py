@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 BOOL = np.dtype(bool)
 IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}  # by NumPy's function or ufunc
 _STORAGE_REMEDY = "create the array with np.zeros_like(x, shape=...), np.stack or np.array instead"
-_METHOD_NAMES = "conj conjugate copy clip diagonal dot max mean min prod ravel squeeze sum swapaxes take trace all any"
+UNSUPPORTED = "is not supported in a vectorized function: apply it to the whole batch outside"
 
 
 class TraceError(TypeError):
@@ -103,6 +103,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.real if self.real.dtype == dtype else record("convert", self.real, dtype=dtype)
 
     def make_constant(self, values: Any, dtype: np.dtype) -> Traced:
+        self.builder.check_array_size(np.size(values))
         with np.errstate(over="ignore"):
             array = np.asarray(values).astype(dtype)
         if dtype.kind == "c":
@@ -163,25 +164,20 @@ class Traced(NDArrayOperatorsMixin):
     ) -> Any:
         name = f"{getattr(function, '__module__', 'numpy')}.{function.__name__}".replace("numpy.", "np.", 1)
         if function not in IMPLEMENTATIONS:
-            raise TraceError(f"{name} is not supported in a vectorized function: apply it to the whole batch outside")
+            raise TraceError(f"{name} {UNSUPPORTED}")
         try:
             return IMPLEMENTATIONS[function](*args, **options)
+        except TraceError:
+            raise
         except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:
-                raise
-            raise TraceError(
-                f"{name} with these arguments is not supported in a vectorized function: {error}"
-            ) from None
+            raise TraceError(f"{name} with these arguments {UNSUPPORTED} ({error})") from error
 
     def __getattr__(self, name: str) -> Any:
         """Methods are NumPy's functions. NumPy also calls a ufunc as a method of each element of an object array."""
-        function = getattr(np, name, None) if name in _METHOD_NAMES.split() or name in _UFUNC_NAMES else None
-        if function is None:
+        function = None if name.startswith("_") else vars(np).get(name)
+        if function is None or not (isinstance(function, np.ufunc) or hasattr(np.ndarray, name)):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         return partial(function, self)
-
-
-_UFUNC_NAMES = {name for name, value in vars(np).items() if isinstance(value, np.ufunc)}
 
 
 def _check_key(key: Any) -> Any:
@@ -230,7 +226,7 @@ def unify(*values: object) -> list[Traced]:
 def _collect_elements(values: Any) -> Traced | np.ndarray:
     """Convert nested sequences, or an object array, to a Traced if they hold one, and otherwise to an ndarray."""
     if find_traced(values) is None:
-        array = np.asarray(values)
+        array = np.asarray(float(values) if type(values) is int else values)  # beyond 64 bits it would be an object
         if array.dtype.kind not in "biufc":
             raise TraceError(f"{values!r:.100} cannot take part in the arithmetic of a vectorized function")
         return array
@@ -248,7 +244,7 @@ def record(opcode: str, *operands: Traced, dtype: np.dtype | None = None) -> Tra
     """Append one instruction for each element of the broadcast operands, which are real or bool."""
     builder = operands[0].builder
     dtype = operands[-1].dtype if dtype is None else dtype
-    broadcast = np.broadcast(*(x.indices.astype(int) for x in operands))
-    builder.check_capacity(broadcast.size)
+    broadcast = np.broadcast(*(x.indices for x in operands))
+    builder.check_array_size(broadcast.size)
     indices = [builder.append(opcode, dtype.char, tuple(map(int, arguments))) for arguments in broadcast]
     return Traced(builder, dtype, np.array(indices, float).reshape(broadcast.shape))

@@ -46,13 +46,13 @@ def iterate_until(step: Callable[..., Sequence[Traced]], state: Sequence[Traced]
 
 
 def map_items(function: Callable[..., Any], operands: Sequence[object], core_ranks: Sequence[int]) -> Any:
-    """Call `function` on each item of traced operands that have batch axes, and stack its results."""
+    """Call `function` on a copy of each item of traced operands that have batch axes, and stack its results."""
     anchor = promote(*operands)[0].make_constant(False, BOOL)
     arrays = [promote(anchor, x)[1] for x in operands]
     splits = [(x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]) for x, rank in zip(arrays, core_ranks, strict=True)]
     batch_shape = np.broadcast_shapes(*(batch for batch, _ in splits))
     if not batch_shape:
-        return function(*arrays)
+        return function(*(x.copy() for x in arrays))
     arrays = [
         x.with_indices(np.broadcast_to(x.indices, batch_shape + core))
         for x, (_, core) in zip(arrays, splits, strict=True)

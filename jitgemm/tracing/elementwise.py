@@ -24,28 +24,9 @@ from jitgemm.tracing.array import (
 
 _MAX_UNROLLED_EXPONENT = 64
 # The opcode for real operands: an LLVM intrinsic, or else a function of C's math library.
-_REAL_OPCODES = {np.arctan2: "atan2", np.arcsin: "asin", np.arccos: "acos", np.arctan: "atan", np.fabs: "fabs"}
-for _name in [
-    "sqrt",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "expm1",
-    "log1p",
-    "log2",
-    "log10",
-    "cbrt",
-    "hypot",
-    "copysign",
-    "floor",
-    "ceil",
-]:
-    _REAL_OPCODES[getattr(np, _name)] = _name
+_REAL_OPCODES: dict[np.ufunc, str] = {np.arctan2: "atan2", np.arcsin: "asin", np.arccos: "acos", np.arctan: "atan"}
+_SAME_NAMES = "sqrt exp log sin cos tan sinh cosh tanh expm1 log1p log2 log10 cbrt hypot copysign floor ceil fmod fabs"
+_REAL_OPCODES |= {getattr(np, name): name for name in _SAME_NAMES.split()}
 
 
 def _is_complex(*arrays: Traced) -> bool:
@@ -114,10 +95,21 @@ def divide(x: object, y: object) -> Traced:
     return a * rotation / (larger + smaller * ratio)
 
 
+@implements(np.divmod)
+def divide_with_remainder(x: object, y: object) -> tuple[Traced, Traced]:
+    """The remainder has the sign of `y`."""
+    a, b = _promote_to_real("divmod", x, y)
+    remainder = record("fmod", a, b)
+    has_wrong_sign = (remainder != 0) & ((remainder < 0) != (b < 0))
+    quotient = record("floor", (a - remainder) / b - has_wrong_sign + 0.5)
+    quotient = where(b == 0, a / b, record("copysign", quotient, a / b))
+    return quotient, record("copysign", where(has_wrong_sign, remainder + b, remainder), b)
+
+
 @implements(np.power, np.float_power)
 def power(x: object, exponent: Any) -> Traced:
     base, traced_exponent = promote(x, exponent, min_kind="f")
-    number = exponent if isinstance(exponent, int | float | np.integer | np.floating) else math.nan
+    number = float(exponent) if isinstance(exponent, int | float | np.integer | np.floating) else math.nan
     if number == 0.5:
         return np.sqrt(base)  # type: ignore[return-value]
     if not (abs(number) <= _MAX_UNROLLED_EXPONENT and number % 1 == 0):
@@ -157,8 +149,12 @@ def where(condition: object, x: object, y: object) -> Traced:
     return _map_components(partial(record, "select", mask.astype(BOOL, copy=False)), *branches)
 
 
-def _compare(opcode: str, name: str, x: object, y: object) -> Traced:
-    return record(opcode, *_promote_to_real(name, x, y), dtype=BOOL)
+def _compare(opcode: str, x: object, y: object) -> Traced:
+    """Complex values are ordered lexicographically."""
+    a, b = promote(x, y, min_kind="f")
+    if _is_complex(a, b):
+        return (a == a) & (b == b) & where(a.real == b.real, _compare(opcode, a.imag, b.imag), a.real < b.real)
+    return record(opcode, a, b, dtype=BOOL)
 
 
 @implements(np.equal)
@@ -178,17 +174,16 @@ def _apply_bitwise(opcode: str, *values: object) -> Traced:
     return record(opcode, *arrays)
 
 
-def _select_extremum(is_first: Callable[[Traced, Traced], Traced], name: str, x: object, y: object) -> Traced:
+def _select_extremum(is_first: Callable[[Traced, Traced], Traced], x: object, y: object) -> Traced:
     """NaN propagates."""
     a, b = unify(x, y)
-    _promote_to_real(name, a)
     return where(is_first(a, b) | (a != a), a, b)
 
 
 def _compute_complex_sqrt(z: Any) -> Traced:
     root = np.sqrt(abs(z) / 2 + abs(z.real) / 2)
     other = where(root == 0, 0, abs(z.imag) / (2 * root))
-    return make_complex(where(z.real < 0, other, root), np.copysign(where(z.real < 0, root, other), z.imag))  # type: ignore[arg-type]
+    return make_complex(where(z.real < 0, other, root), np.copysign(where(z.real < 0, root, other), z.imag))
 
 
 _COMPLEX_FORMULAS: dict[np.ufunc, Callable[[Any], Traced]] = {
@@ -211,18 +206,20 @@ IMPLEMENTATIONS.update({ufunc: partial(_apply_math_function, ufunc) for ufunc in
 IMPLEMENTATIONS.update(
     {
         np.positive: lambda x: x.copy(),
+        np.floor_divide: lambda x, y: divide_with_remainder(x, y)[0],
+        np.remainder: lambda x, y: divide_with_remainder(x, y)[1],
         np.square: lambda x: x * x,
         np.reciprocal: lambda x: 1 / x,
         np.sign: lambda x: where(x > 0, 1, where(x < 0, -1, abs(x))),
         np.isnan: lambda x: x != x,
         np.isfinite: lambda x: x - x == 0,
         np.not_equal: lambda x, y: ~compare_equal(x, y),
-        np.less: partial(_compare, "<", "less"),
-        np.less_equal: partial(_compare, "<=", "less_equal"),
-        np.greater: lambda x, y: _compare("<", "greater", y, x),
-        np.greater_equal: lambda x, y: _compare("<=", "greater_equal", y, x),
-        np.minimum: partial(_select_extremum, lambda a, b: a < b, "minimum"),
-        np.maximum: partial(_select_extremum, lambda a, b: a > b, "maximum"),
+        np.less: partial(_compare, "<"),
+        np.less_equal: partial(_compare, "<="),
+        np.greater: lambda x, y: _compare("<", y, x),
+        np.greater_equal: lambda x, y: _compare("<=", y, x),
+        np.minimum: partial(_select_extremum, lambda a, b: a < b),
+        np.maximum: partial(_select_extremum, lambda a, b: a > b),
     }
 )
 for _opcode, _logical, _bitwise in (

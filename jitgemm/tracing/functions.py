@@ -14,30 +14,26 @@ from numpy.typing import DTypeLike
 from jitgemm.planner.contraction_order import find_path, parse_optimize
 from jitgemm.spec.shapes import infer_gemm_shape
 from jitgemm.spec.subscripts import Labels, bind_label_sizes, parse_subscripts, split_einsum_arguments
-from jitgemm.tracing.array import BOOL, IMPLEMENTATIONS, Traced, TraceError, find_traced, implements, promote, unify
+from jitgemm.tracing.array import (
+    BOOL,
+    IMPLEMENTATIONS,
+    UNSUPPORTED,
+    Traced,
+    TraceError,
+    find_traced,
+    implements,
+    promote,
+    unify,
+)
 from jitgemm.tracing.elementwise import multiply_add, where
 
 Axes = int | tuple[int, ...] | None
 
-_REARRANGING_NAMES = [
-    "broadcast_to",
-    "copy",
-    "diagonal",
-    "expand_dims",
-    "flip",
-    "matrix_transpose",
-    "moveaxis",
-    "ravel",
-    "repeat",
-    "reshape",
-    "roll",
-    "squeeze",
-    "swapaxes",
-    "take",
-    "tile",
-    "transpose",
-]
-_JOINING_NAMES = ["column_stack", "concatenate", "hstack", "stack", "vstack"]
+_REARRANGING_NAMES = (
+    "broadcast_to copy diagonal expand_dims flip matrix_transpose moveaxis ravel repeat reshape roll squeeze swapaxes "
+    "take tile transpose"
+)
+_JOINING_NAMES = "column_stack concatenate hstack stack vstack"
 
 
 def _rearrange(function: Callable[..., np.ndarray], x: Traced, *args: object, **options: object) -> Traced:
@@ -70,7 +66,7 @@ def make_diagonal(x: Traced, k: int = 0) -> Traced:
 def _reduce(
     function: Callable[[Any, Any], Any], identity: object, x: Traced, axis: Axes = None, *, keepdims: bool = False
 ) -> Traced:
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)  # type: ignore[arg-type]
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     kept_shape = [size for index, size in enumerate(x.shape) if index not in axes]
     term_count = prod(x.shape[index] for index in axes)
     terms = x.with_indices(np.moveaxis(x.indices, axes, range(len(axes))).reshape(term_count, *kept_shape).copy())
@@ -82,7 +78,7 @@ def _reduce(
 
 @implements(np.sum)
 def compute_sum(x: Traced, axis: Axes = None, *, keepdims: bool = False) -> Traced:
-    return _reduce(np.add, 0, *promote(x, min_kind="f"), axis, keepdims=keepdims)
+    return _reduce(np.add, 0, promote(x, min_kind="f")[0], axis, keepdims=keepdims)
 
 
 @implements(np.mean)
@@ -108,7 +104,7 @@ def compute_norm(x: Traced, ord: Any = None, axis: Axes = None, keepdims: bool =
     if len(axes) == 2 and ord in (1, -1, inf, -inf):
         sums = compute_sum(abs(x), axes[abs(ord) != 1], keepdims=True)
         return (np.max if ord > 0 else np.min)(sums, axes, keepdims=keepdims)
-    raise TraceError(f"np.linalg.norm with ord={ord!r} on {len(axes)} axes is not supported in a vectorized function")
+    raise TraceError(f"np.linalg.norm with ord={ord!r} on {len(axes)} axes {UNSUPPORTED}")
 
 
 def _sum_products(a: Traced, b: Traced) -> Traced:
@@ -191,26 +187,27 @@ def compute_einsum(*arguments: object, optimize: object = False) -> Traced:
     return terms[0][0]
 
 
-IMPLEMENTATIONS.update({getattr(np, name): partial(_rearrange, getattr(np, name)) for name in _REARRANGING_NAMES})
-IMPLEMENTATIONS.update({getattr(np, name): partial(_join, getattr(np, name)) for name in _JOINING_NAMES})
+for _names, _implementation in ((_REARRANGING_NAMES, _rearrange), (_JOINING_NAMES, _join)):
+    IMPLEMENTATIONS.update({getattr(np, name): partial(_implementation, getattr(np, name)) for name in _names.split()})
+implements(np.zeros_like, np.empty_like)(lambda x, *args, **options: fill_like(x, 0, *args, **options))
+implements(np.min, np.amin)(partial(_reduce, np.minimum, None))
+implements(np.max, np.amax)(partial(_reduce, np.maximum, None))
 IMPLEMENTATIONS.update(
     {
-        **dict.fromkeys((np.zeros_like, np.empty_like), lambda x, *args, **options: fill_like(x, 0, *args, **options)),
-        **dict.fromkeys((np.min, np.amin), partial(_reduce, np.minimum, None)),
-        **dict.fromkeys((np.max, np.amax), partial(_reduce, np.maximum, None)),
         np.ones_like: lambda x, *args, **options: fill_like(x, 1, *args, **options),
-        np.prod: lambda x, *args, **options: _reduce(np.multiply, 1, *promote(x, min_kind="f"), *args, **options),
+        np.prod: lambda x, *args, **options: _reduce(np.multiply, 1, promote(x, min_kind="f")[0], *args, **options),
         np.any: lambda x, *args, **options: _reduce(np.logical_or, False, x.astype(BOOL), *args, **options),
         np.all: lambda x, *args, **options: _reduce(np.logical_and, True, x.astype(BOOL), *args, **options),
         np.clip: lambda x, low, high: np.minimum(
             np.maximum(x, -inf if low is None else low), inf if high is None else high
         ),
-        np.tril: lambda x, k=0: where(np.tri(*x.shape[-2:], k, bool), x, np.zeros((), x.dtype)),
-        np.triu: lambda x, k=0: where(np.tri(*x.shape[-2:], k - 1, bool), np.zeros((), x.dtype), x),
+        np.tril: lambda x, k=0: where(np.tril(np.ones(x.shape[-2:], bool), k), x, np.zeros((), x.dtype)),
+        np.triu: lambda x, k=0: where(np.triu(np.ones(x.shape[-2:], bool), k), x, np.zeros((), x.dtype)),
         np.real: lambda x: x.real,
         np.imag: lambda x: x.imag,
         np.shape: lambda x: x.shape,
         np.ndim: lambda x: x.ndim,
+        np.size: lambda x, axis=None: np.size(x.indices, axis),
     }
 )
 if hasattr(np, "matvec"):  # NumPy 2.2

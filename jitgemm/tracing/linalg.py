@@ -7,7 +7,6 @@ special values are NumPy's.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -23,8 +22,8 @@ _MIN_RELATIVE_PIVOT = 2.0**-26  # below this, rounding may decide whether LAPACK
 _MAX_SCALE = 2.0**200  # within this and its reciprocal, no square overflows or underflows
 _MAX_DETERMINANT = 2.0**500
 _TINY = 2.0**-400  # negligible beside any matrix of an accepted scale
+_UNIT_ROUNDOFF = 2.0**-53
 _MAX_SWEEP_COUNT = 16
-_OFF_DIAGONAL_TOLERANCE = 2.0**-54  # relative to the Frobenius norm
 
 
 def _compute_magnitude(x: Traced) -> Traced:
@@ -102,7 +101,13 @@ def _make_hermitian(a: Traced) -> Traced:
     return where(np.eye(len(a), dtype=bool), a.real, where(np.tri(len(a), dtype=bool), a, a.conj().T))
 
 
-def _sweep_jacobi(tolerance: Traced, a: Traced, vectors: Traced) -> tuple[Traced, Traced, Traced]:
+def _is_negligible(a: Traced, rows: np.ndarray, columns: np.ndarray) -> Traced:
+    """Relative to their diagonal elements, so that the small eigenvalues of a graded matrix are accurate."""
+    scales = abs(a.diagonal().real) * _UNIT_ROUNDOFF
+    return _compute_square(a[rows, columns]) <= scales[rows] * scales[columns]
+
+
+def _sweep_jacobi(a: Traced, vectors: Traced) -> tuple[Traced, Traced, Traced]:
     """Annihilate each off-diagonal element once. Return whether all are then negligible, and the new matrices."""
     n = len(a)
     a = _make_hermitian(a)
@@ -114,6 +119,8 @@ def _sweep_jacobi(tolerance: Traced, a: Traced, vectors: Traced) -> tuple[Traced
         half_gap = (diagonal[q] - diagonal[p]) * 0.5
         radius = np.sqrt(multiply_add(half_gap, half_gap, _compute_square(element)))
         slope = np.copysign(1, half_gap) / (abs(half_gap) + radius + _TINY)
+        # Within a repeated eigenvalue, rounding noise would cause large rotations that prevent convergence.
+        slope = where(_is_negligible(a, p, q), 0, slope)
         tangent = slope * element
         cosine = 1 / np.sqrt(1 + _compute_square(tangent))
         shift = slope * _compute_square(element)
@@ -126,16 +133,14 @@ def _sweep_jacobi(tolerance: Traced, a: Traced, vectors: Traced) -> tuple[Traced
         a[p, q] = a[q, p] = 0
         a[p, p] = diagonal[p] - shift
         a[q, q] = diagonal[q] + shift
-    return _compute_square(a[np.tril_indices(n, -1)]).sum() <= tolerance, a, vectors
+    return _is_negligible(a, *np.tril_indices(n, -1)).all(), a, vectors
 
 
 def _decompose_hermitian(a: Traced) -> tuple[Traced, Traced]:
     """Cyclic Jacobi, in which all lanes make the same rotations. It reads the lower triangle."""
     a = _make_hermitian(a)
-    squared_norm = _compute_square(a).sum()
-    require(_is_in_range(squared_norm, _MAX_SCALE**2))
-    sweep = partial(_sweep_jacobi, _OFF_DIAGONAL_TOLERANCE**2 * squared_norm)
-    a, vectors = iterate_until(sweep, [a, a.make_constant(np.eye(len(a)), a.dtype)], _MAX_SWEEP_COUNT)
+    require(_is_in_range(_compute_square(a).sum(), _MAX_SCALE**2))
+    a, vectors = iterate_until(_sweep_jacobi, [a, a.make_constant(np.eye(len(a)), a.dtype)], _MAX_SWEEP_COUNT)
     values = a.diagonal().real.copy()
     vectors *= 1.5 - 0.5 * _compute_square(vectors).sum(0)  # a Newton step towards unit length
     for i, j in combinations(range(len(a)), 2):
@@ -157,8 +162,19 @@ def _apply_to_matrices(algorithm: Callable[..., Any], *operands: object) -> Any:
         return x.astype(np.result_type(precision, 1j) if x.dtype.kind == "c" else precision)
 
     wide_arrays = [x.astype(np.result_type(x.dtype, np.float64)) for x in arrays]
-    results = map_items(lambda *matrices: algorithm(*(x.copy() for x in matrices)), wide_arrays, [2] * len(arrays))
+    results = map_items(algorithm, wide_arrays, [2] * len(arrays))
     return tuple(map(round_result, results)) if isinstance(results, tuple) else round_result(results)
+
+
+def _require_finite(x: Traced) -> None:
+    require(_compute_magnitude(x).sum() < np.inf)
+
+
+def _require_no_overflow(x: Traced) -> Traced:
+    """NumPy warns if rounding to float32 overflows. In float64, the requirements on the scale exclude overflow."""
+    if x.real.dtype == np.float32:
+        _require_finite(x)
+    return x
 
 
 @implements(np.linalg.solve)
@@ -168,18 +184,18 @@ def solve(a: object, b: object) -> Traced:
     if matrices.ndim > 1 and columns.shape[-2:-1] != matrices.shape[-2:-1]:
         raise ValueError(f"solve cannot pair a of shape {matrices.shape} with b of shape {right_sides.shape}")
     solution = _apply_to_matrices(_solve, matrices, columns)
-    require(_compute_magnitude(solution).sum() < np.inf)
+    _require_finite(solution)
     return solution[..., 0] if right_sides.ndim == 1 else solution
 
 
 @implements(np.linalg.inv)
 def inv(a: Traced) -> Traced:
-    return _apply_to_matrices(lambda matrix: _solve(matrix, np.eye(len(matrix))), a)
+    return _require_no_overflow(_apply_to_matrices(lambda matrix: _solve(matrix, np.eye(len(matrix))), a))
 
 
 @implements(np.linalg.det)
 def det(a: Traced) -> Traced:
-    return _apply_to_matrices(_compute_determinant, a)
+    return _require_no_overflow(_apply_to_matrices(_compute_determinant, a))
 
 
 @implements(np.linalg.slogdet)
@@ -196,9 +212,10 @@ def cholesky(a: Traced, /, *, upper: bool = False) -> Traced:
 def eigh(a: Traced, UPLO: str = "L") -> EighResult:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
-    return EighResult(*_apply_to_matrices(_decompose_hermitian, a if UPLO.upper() == "L" else a.conj().mT))
+    values, vectors = _apply_to_matrices(_decompose_hermitian, a if UPLO.upper() == "L" else a.conj().mT)
+    return EighResult._make((_require_no_overflow(values), vectors))
 
 
 @implements(np.linalg.eigvalsh)
-def eigvalsh(a: Traced, UPLO: str = "L") -> Traced:
+def eigvalsh(a: Traced, UPLO: str = "L") -> object:
     return eigh(a, UPLO).eigenvalues

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import update_wrapper
 from math import prod
 from typing import Any
 
@@ -13,10 +13,7 @@ from numpy.typing import DTypeLike
 
 from jitgemm.codegen.item_program import ItemArray, ItemProgram, ProgramBuilder
 from jitgemm.jit.lock import COMPILER_LOCK
-from jitgemm.tracing import (
-    functions,  # noqa: F401
-    linalg,  # noqa: F401  like the next, it registers its implementations
-)
+from jitgemm.tracing import functions, linalg  # noqa: F401  they register their implementations
 from jitgemm.tracing.array import BOOL, Traced, TraceError, find_traced, make_complex, promote
 
 
@@ -40,6 +37,7 @@ def trace_function(
     results = []
     for value in returned if isinstance(returned, tuple) else [returned]:
         _, result = promote(neutral, value)
+        builder.check_array_size(result.size)
         parts = [result.real, result.imag] if result.dtype.kind == "c" else [result]
         values = zip(*(part.indices.astype(int).ravel().tolist() for part in parts), strict=True)
         results.append(ItemArray(result.shape, result.dtype, tuple(values)))
@@ -56,23 +54,39 @@ def _make_input(builder: ProgramBuilder, operand: int, array: ItemArray) -> Trac
     return make_complex(make_part(0), make_part(1)) if array.dtype.kind == "c" else make_part(0)
 
 
+class _ArrayCreator:
+    """Stands for `np.array` or `np.asarray`, and gives NumPy's own result for values that are not traced.
+
+    It equals NumPy's function, so a table that is filled or read during a trace, as Numba's overloads are, is valid.
+    """
+
+    def __init__(self, create: Callable[..., np.ndarray]) -> None:
+        update_wrapper(self, create)
+        self.create = create
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.create
+
+    def __hash__(self) -> int:
+        return hash(self.create)
+
+    def __call__(self, *args: Any, **options: Any) -> Traced | np.ndarray:
+        if not args or find_traced(args[0]) is None:
+            return self.create(*args, **options)
+        (array,) = promote(args[0])
+        dtype: DTypeLike | None = args[1] if len(args) > 1 else options.get("dtype")
+        array = array.astype(array.dtype if dtype is None else dtype, copy=self.create.__name__ == "array")
+        return array[(None,) * max(options.get("ndmin", 0) - array.ndim, 0) + (...,)]
+
+
+_ARRAY_CREATORS = {name: _ArrayCreator(getattr(np, name)) for name in ("array", "asarray")}
+
+
 @contextmanager
 def _intercept_array_creation() -> Iterator[None]:
-    """`np.array` does not dispatch, and would make an object array, which `np.linalg` rejects and `.real` ignores.
-
-    The replacements give NumPy's own result for other values, so other threads are unaffected.
-    """
+    """`np.array` does not dispatch, and would make an object array, which `np.linalg` rejects and `.real` ignores."""
     with COMPILER_LOCK, ExitStack() as stack:
-        for name in ("array", "asarray"):
+        for name, creator in _ARRAY_CREATORS.items():
             stack.callback(setattr, np, name, getattr(np, name))
-            setattr(np, name, partial(_create_array, getattr(np, name), name == "array"))
+            setattr(np, name, creator)
         yield
-
-
-def _create_array(create: Callable[..., Any], is_copy: bool, /, *args: Any, **options: Any) -> Any:
-    if not args or find_traced(args[0]) is None:
-        return create(*args, **options)
-    (array,) = promote(args[0])
-    dtype: DTypeLike = args[1] if len(args) > 1 else options.get("dtype")
-    array = array.astype(array.dtype if dtype is None else dtype, copy=is_copy)
-    return array[(None,) * max(options.get("ndmin", 0) - array.ndim, 0) + (...,)]

@@ -35,6 +35,8 @@ def call_inside_torch_compile():
         "pack_quantized": lambda a: jitgemm.pack_quantized(codes, scale, bits=4, block_size=16).unpack(),
         "plan": lambda a: jitgemm.plan(a, a)(a, a, alpha=2.5),
         "describe": lambda a: jitgemm.describe(a, a).batch_indices()[0],
+        "vectorize": jitgemm.vectorize("(n,n)->(n)")(lambda a: np.sum(a @ a, 0)),
+        "linalg": lambda a: jitgemm.linalg.det(a.reshape(8, 2, 2)),
         "matmul_integer": lambda a: jitgemm.matmul_integer(codes, codes, 3),
         "qlinear_matmul": lambda a: jitgemm.qlinear_matmul(codes, 0.5, 3, codes, 0.25, 1),
     }

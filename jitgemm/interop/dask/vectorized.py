@@ -55,7 +55,7 @@ def _run_vectorized(function: VectorizedFunction, *chunks: np.ndarray) -> object
     return function(*chunks, _cache=function.serial_cache)
 
 
-def _run_factorization(factorization: Factorization, *chunks: np.ndarray) -> object:
+def _run_factorization(factorization: Factorization, *chunks: Any) -> object:
     if factorization.has_kernel(*chunks):
         return factorization.run_kernel(*chunks, _cache=factorization.serial_cache)
     return factorization.function(*chunks)
