@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  registers bfloat16, the dtype of the published weights
 import numpy as np
 import safetensors.numpy
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from tokenizers import CompiledTokenizer, Tokenizer
 
 import jitgemm
@@ -36,6 +36,7 @@ class Model(NamedTuple):
 
 
 def load_model() -> Model:
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)  # the HTTP client overflows on a huge one
     download = partial(hf_hub_download, MODEL_NAME)
     return Model(
         json.loads(Path(download("config.json")).read_bytes()),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from jitgemm.bench.operands import Operand
 from jitgemm.bench.operations import Einsum, Gram, Layer, MatMul, MatMulInteger, QLinearMatMul, Workload
 from jitgemm.bench.programs import Attention, Congruence, Contraction, GatherMatMul, GroupedMatMul, WeightOnlyMatMul
+from jitgemm.bench.small_matrices import ELEMENT_STIFFNESS, KALMAN_STEP, Linalg, Vectorized
 from jitgemm.bench.varying_shapes import GrowingCache, RandomShapes
 from jitgemm.spec.dtypes import Activation
 from jitgemm.spec.shapes import Shape
@@ -161,6 +162,18 @@ PROGRAM_FAMILIES: dict[str, list[Workload]] = {
         WeightOnlyMatMul(1, 1024, 3072, bits=8, block_size=128),
         WeightOnlyMatMul(8, 1536, 1536, bits=4, block_size=64),
         WeightOnlyMatMul(128, 1024, 1024, bits=4),
+    ],
+    "vectorized": [
+        Vectorized(KALMAN_STEP, 10_000, 4, 2),
+        Vectorized(KALMAN_STEP, 4000, 6, 3, "float32"),
+        Vectorized(ELEMENT_STIFFNESS, 15_000, 3, 4),
+        Vectorized(ELEMENT_STIFFNESS, 30_000, 2, 3, "float32"),
+    ],
+    "linalg": [
+        Linalg("inv", Operand((20_000, 3, 3), "float64")),
+        Linalg("solve", Operand((8000, 6, 6), "float64")),
+        Linalg("cholesky", Operand((15_000, 4, 4))),
+        Linalg("eigvalsh", Operand((10_000, 3, 3), "float64")),
     ],
 }
 FAMILIES = PRODUCT_FAMILIES | PROGRAM_FAMILIES

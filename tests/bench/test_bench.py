@@ -10,6 +10,7 @@ from jitgemm.bench.operands import LAYOUTS, Operand, transpose_to_memory_order
 from jitgemm.bench.operations import Einsum, Gram, Layer, MatMulInteger, QLinearMatMul
 from jitgemm.bench.programs import Attention, Congruence, Contraction, GatherMatMul, GroupedMatMul, WeightOnlyMatMul
 from jitgemm.bench.runner import BenchmarkResult, Failure, Measurement, check_variants, run_benchmark
+from jitgemm.bench.small_matrices import ELEMENT_STIFFNESS, KALMAN_STEP, Linalg, Vectorized
 from jitgemm.bench.timing import measure_min_seconds, wait_until_idle
 from jitgemm.bench.varying_shapes import GrowingCache, RandomShapes, make_pair_loop
 from jitgemm.bench.workloads import FAMILIES, make_batched_square, make_matmul, make_square
@@ -37,6 +38,9 @@ PROGRAMS = {
     Attention(Operand((1, 4, 2, 8)), Operand((1, 2, 5, 8))): ["onnxruntime"],
     WeightOnlyMatMul(2, 64, 32, bits=4): ["onnxruntime"],
     WeightOnlyMatMul(2, 64, 32, bits=8): ["onnxruntime"],
+    Linalg("solve", Operand((5, 2, 2))): ["jax"],
+    Vectorized(KALMAN_STEP, 5, 2, 1, "float32"): ["jax"],
+    Vectorized(ELEMENT_STIFFNESS, 5, 2, 3, "float32"): [],
 }
 
 

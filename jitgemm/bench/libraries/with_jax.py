@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgemm.bench.libraries import Variant
 from jitgemm.bench.operands import transpose_to_memory_order
+from jitgemm.bench.small_matrices import ItemFunction
 
 
 def _compile_variant(function: Callable[..., jax.Array], *operands: np.ndarray) -> Variant:
@@ -50,3 +51,11 @@ def get_attention_variants(query: np.ndarray, key: np.ndarray, value: np.ndarray
         return jax.nn.dot_product_attention(*(x.swapaxes(1, 2) for x in operands), is_causal=is_causal).swapaxes(1, 2)
 
     yield _compile_variant(attend, query, key, value)
+
+
+def get_linalg_variants(name: str, *operands: np.ndarray) -> Iterator[Variant]:
+    yield _compile_variant(getattr(jax.numpy.linalg, name), *operands)
+
+
+def get_vectorized_variants(function: ItemFunction, *operands: np.ndarray) -> Iterator[Variant]:
+    yield _compile_variant(partial(function.compute, jax.numpy), *operands)

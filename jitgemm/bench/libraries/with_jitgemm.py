@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 import jitgemm
+import jitgemm.linalg
 from jitgemm.bench.libraries import Variant
+from jitgemm.bench.small_matrices import ItemFunction
 from jitgemm.bench.varying_shapes import OperandPairs, make_pair_loop
 from jitgemm.spec.dtypes import Activation
 
@@ -68,3 +71,11 @@ def get_attention_variants(query: np.ndarray, key: np.ndarray, value: np.ndarray
 def get_weight_only_variants(a: np.ndarray, codes: np.ndarray, scale: np.ndarray, bits: int) -> Iterator[Variant]:
     weights = jitgemm.pack_quantized(codes, scale, bits=bits, block_size=len(codes) // len(scale))
     yield "pack_quantized", lambda: jitgemm.batch_matmul(a, weights)
+
+
+def get_linalg_variants(name: str, *operands: np.ndarray) -> Iterator[Variant]:
+    yield name, partial(getattr(jitgemm.linalg, name), *operands)
+
+
+def get_vectorized_variants(function: ItemFunction, *operands: np.ndarray) -> Iterator[Variant]:
+    yield "vectorize", partial(jitgemm.vectorize(function.signature)(partial(function.compute, np)), *operands)

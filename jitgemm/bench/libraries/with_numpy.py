@@ -9,6 +9,7 @@ import numpy as np
 
 from jitgemm.bench.libraries import Variant
 from jitgemm.bench.programs import dequantize_weights, get_group_slices
+from jitgemm.bench.small_matrices import ItemFunction
 from jitgemm.bench.varying_shapes import OperandPairs, make_pair_loop
 
 _MAX_EINSUM_DIMENSION = 16  # for larger dimensions, one BLAS call per matrix is much faster than einsum's loops
@@ -152,3 +153,11 @@ def get_attention_variants(query: np.ndarray, key: np.ndarray, value: np.ndarray
 def get_weight_only_variants(a: np.ndarray, codes: np.ndarray, scale: np.ndarray, bits: int) -> Iterator[Variant]:
     weights = dequantize_weights(codes, scale, bits)
     yield "dequantized beforehand", lambda: a @ weights
+
+
+def get_linalg_variants(name: str, *operands: np.ndarray) -> Iterator[Variant]:
+    yield name, partial(getattr(np.linalg, name), *operands)
+
+
+def get_vectorized_variants(function: ItemFunction, *operands: np.ndarray) -> Iterator[Variant]:
+    yield "batched", partial(function.compute, np, *operands)

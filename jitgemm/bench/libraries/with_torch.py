@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from jitgemm.bench.libraries import Variant
 from jitgemm.bench.programs import dequantize_weights, get_group_slices
+from jitgemm.bench.small_matrices import ItemFunction
 from jitgemm.bench.varying_shapes import OperandPairs, make_pair_loop
 
 
@@ -109,3 +111,11 @@ def get_weight_only_variants(a: np.ndarray, codes: np.ndarray, scale: np.ndarray
         block_size = len(codes) // len(scale)
         scales_and_offsets = _as_tensor(np.stack([scale, 0 * scale], -1))
         yield "int4pack", lambda: torch._weight_int4pack_mm_for_cpu(x, packed, block_size, scales_and_offsets)
+
+
+def get_linalg_variants(name: str, *operands: np.ndarray) -> Iterator[Variant]:
+    yield name, partial(getattr(torch.linalg, name), *map(_as_tensor, operands))
+
+
+def get_vectorized_variants(function: ItemFunction, *operands: np.ndarray) -> Iterator[Variant]:
+    yield "batched", partial(function.compute, torch, *map(_as_tensor, operands))
