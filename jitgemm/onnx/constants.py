@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from jitgemm.onnx.models import MappedWeights
 from jitgemm.onnx.node import Value
 from jitgemm.operands.packed import Packed
 
@@ -19,6 +20,7 @@ class ConstantStore:
     """
 
     def __init__(self) -> None:
+        self.mapped_weights = MappedWeights()
         self.arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # by id
         self._tokens: dict[int, object] = {}  # by id; valid only for the ids in `arrays`
         self._output_tokens: dict[Hashable, list[object]] = {}  # by the op and its inputs' tokens
@@ -42,6 +44,7 @@ class ConstantStore:
         key = packing_key, *map(self.get_token, weights)
         if key not in self._packed:
             self._packed.setdefault(key, pack(weights))
+            self.mapped_weights.release_pages()
         return self._packed[key]
 
     def get_folded(

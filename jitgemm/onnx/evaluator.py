@@ -28,7 +28,7 @@ from jitgemm.onnx.errors import (
 from jitgemm.onnx.graph.optimizer import build_program
 from jitgemm.onnx.graph.patterns import Graph
 from jitgemm.onnx.graph.program import Program, Step, find_free_names
-from jitgemm.onnx.models import Path, load_model
+from jitgemm.onnx.models import Path
 from jitgemm.onnx.node import Attributes, Value
 from jitgemm.onnx.ops.adapters import CORRECTED_OPS, find_adapter
 from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
@@ -60,10 +60,11 @@ class Evaluator(ReferenceEvaluator):
     def __init__(self, model: Model, *args: Any, **kwargs: Any) -> None:
         self._store = ConstantStore()
         self._programs: dict[Hashable, Program] = {}
+        self._is_outermost = True
         error_context: AbstractContextManager[None] = nullcontext()
         if isinstance(model, str | os.PathLike):
             error_context = file_error_context(os.fspath(model))
-            model = load_model(model)
+            model = self._store.mapped_weights.load_model(model)
         with error_context, collect_unsupported_nodes():
             super().__init__(model, *args, **kwargs)
         self._store.add_arrays(self.rt_inits_.values())
@@ -71,6 +72,7 @@ class Evaluator(ReferenceEvaluator):
         for evaluator in self._find_nested_evaluators():
             self._store.add_arrays(list(evaluator._store.arrays.values()))
             evaluator._store = self._store
+            evaluator._is_outermost = False
 
     @property
     def functions_(self) -> dict[tuple[str, str], ReferenceEvaluator]:
@@ -90,6 +92,8 @@ class Evaluator(ReferenceEvaluator):
         _bindings: Any = None,
     ) -> Any:
         """As `ReferenceEvaluator.run`."""
+        if self._is_outermost:
+            self._store.mapped_weights.check_files()
         checks_shapes = self.check_shape_annotations_ if check_shape_annotations is None else check_shape_annotations
         observes_every_node = intermediate or self.verbose or checks_shapes or _bindings is not None
         if not (observes_every_node or self._has_linked_attribute):
@@ -100,6 +104,8 @@ class Evaluator(ReferenceEvaluator):
         return results if intermediate else _copy_if_read_only(results)
 
     def retrieve_external_data(self, initializer: TensorProto) -> np.ndarray:
+        if (array := self._store.mapped_weights.arrays.get(initializer.name)) is not None:
+            return array
         if self.container_ is None:
             location = ExternalDataInfo(initializer).location
             raise ValueError(

@@ -14,9 +14,9 @@ from jitgemm.dispatch.dispatch_cache import DispatchCache, PlannedDispatchCache
 from jitgemm.dispatch.python_entry import load_key_function
 from jitgemm.onnx.constants import ConstantStore
 from jitgemm.onnx.errors import INPUT_ERRORS, add_node_context, node_error_context
-from jitgemm.onnx.node import Node, Operand
+from jitgemm.onnx.node import Node, Operand, Outputs
 from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
-from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands
+from jitgemm.onnx.ops.base import BoundFunction, Epilogue, Operands, Result
 from jitgemm.operands.convert import as_array, as_out
 from jitgemm.operands.packed import Packed
 from jitgemm.spec.shapes import Shape
@@ -56,16 +56,18 @@ class Op:
             if index == self._translation.b_index:
                 retained[index] = packed
             elif store is None and isinstance(operand, np.ndarray):
-                retained[index] = operand.copy()
+                is_recoverable = packed is not None and index in self._translation.recoverable_indices
+                retained[index] = np.empty(0, operand.dtype) if is_recoverable else operand.copy()
         self._constants = (*retained, packed)
+        self._has_placeholders = store is None and packed is not None and bool(self._translation.recoverable_indices)
         self._cache = DispatchCache()
         self._bindings: dict[Hashable, _Binding] = {}  # by the key of the inputs
         self._build_key = load_key_function()
 
-    def __call__(self, *inputs: Input, out: np.ndarray | None = None) -> np.ndarray | Any:
+    def __call__(self, *inputs: Input, out: Result | None = None) -> np.ndarray | Any:
         """Return the node's output, or a tuple if it has several. An omitted or constant input may be None.
 
-        `out` receives the first output.
+        `out` receives the first output, or is a tuple with an array or None for each output.
         """
         try:
             binding = self._bindings.get(self._build_key(*inputs))
@@ -73,12 +75,14 @@ class Op:
                 inputs = self._convert_inputs(inputs)
                 binding = self._get_binding(inputs)
             select_operands, function = binding
+            if isinstance(out, tuple):
+                out = self._convert_out_tuple(out)
             result = function(select_operands(inputs + self._constants), out)
         except INPUT_ERRORS as error:
             raise add_node_context(self._proto, error) from None
         return result if type(result) is np.ndarray or not isinstance(result, np.generic) else np.asarray(result)
 
-    def plan(self, *inputs: Input, out: np.ndarray | None = None) -> None:
+    def plan(self, *inputs: Input, out: Result | None = None) -> None:
         """Compile now, so that calls with these dtypes and the same constants never do, whatever their shapes.
 
         An input may be a shape tuple. Only the dtype and shape of `out` are used: it is not written.
@@ -87,9 +91,10 @@ class Op:
             examples = [self._make_example(i, x, inputs) if isinstance(x, tuple) else x for i, x in enumerate(inputs)]
             operands = self._convert_inputs(examples)
             cache = PlannedDispatchCache()
-            target = as_out(out)
+            targets = out if isinstance(out, tuple) else (out,) + (None,) * (len(self._node.outputs) - 1)
+            scratch = tuple(None if (x := as_out(target)) is None else np.empty_like(x) for target in targets)
             select_operands, function = self._bind(operands, cache)
-            function(select_operands(operands + self._constants), None if target is None else np.empty_like(target))
+            function(select_operands(operands + self._constants), self._convert_out_tuple(scratch))
         self._cache = cache
         self._bindings = {}
         self._get_binding(operands)
@@ -100,7 +105,7 @@ class Op:
     def __reduce__(self) -> tuple[Callable[..., Op], tuple[int, bytes, int, dict[str, Input]]]:
         """Store the arguments of `make_op`."""
         constants: dict[str, Input] = {}
-        for name, value in zip(self._node.inputs, self._constants, strict=False):
+        for name, value in zip(self._node.inputs, self._recover_constants(), strict=False):
             if isinstance(value, np.ndarray):
                 constants[name] = value
             elif value is not None and self._translation.transpose_b:
@@ -109,6 +114,14 @@ class Op:
             elif value is not None:
                 constants.setdefault(name, value)  # if another input has the same name, its array is valid for both
         return _restore_op, (PICKLE_FORMAT, self._proto.SerializeToString(), int(self._opset), constants)
+
+    def _recover_constants(self) -> tuple[Operand, ...]:
+        """Return the constants, with the encoded inputs that only the packed weights hold instead of empty arrays."""
+        if not self._has_placeholders:
+            return self._constants
+        recovered = self._translation.recover_weights(self._constants[-1])
+        recovered_by_index = dict(zip(self._translation.recoverable_indices, recovered, strict=True))
+        return tuple(recovered_by_index.get(index, x) for index, x in enumerate(self._constants))
 
     def _find_constant_weights(self, constants: Sequence[Operand]) -> tuple[int, ...]:
         """Return the indices of the inputs that make up the right operand, or () unless they are all constant."""
@@ -120,6 +133,8 @@ class Op:
         weights = [constants[index] for index in self._weight_indices]
         if store is None:
             return self._translation.pack_weights(weights)
+        if isinstance(weights[0], Packed):  # the optimizer has packed it, with `transpose_b` applied
+            return weights[0]
         return store.get_packed(self._translation.get_packing_key(), self._translation.pack_weights, weights)
 
     def _convert_inputs(self, inputs: Sequence[Input]) -> tuple[Operand, ...]:
@@ -131,6 +146,13 @@ class Op:
             x if x is None or (index == b_index and isinstance(x, Packed)) else as_array(f"input {index}", x)
             for index, x in enumerate(inputs)
         )
+
+    def _convert_out_tuple(self, out: Outputs) -> Result | None:
+        """Return the only element for a node with one output."""
+        names = self._node.outputs
+        if len(out) != len(names) or any(x is not None and not name for x, name in zip(out, names, strict=True)):
+            raise ValueError(f"a tuple out needs an element for each of the outputs {names}, None for an omitted one")
+        return out if len(out) > 1 else out[0]
 
     def _make_example(self, index: int, shape: Shape, inputs: Sequence[Input]) -> Input:
         """Return an array with the dtype of an input or constant that it must match, or else a default dtype."""
@@ -159,6 +181,9 @@ class Op:
         is_prepacked = bool(self._weight_indices) and not any(is_passed[i] for i in self._weight_indices)
         if is_prepacked:
             sources[self._weight_indices[0]] = len(values) - 1
+        elif not all(is_passed[i] for i in self._translation.recoverable_indices):
+            self._constants = self._recover_constants()
+            self._has_placeholders = False
         select_operands = itemgetter(*sources) if len(sources) > 1 else itemgetter(slice(sources[0], sources[0] + 1))
         return select_operands, self._translation.bind(cache, select_operands(values), is_prepacked)
 

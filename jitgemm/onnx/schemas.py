@@ -38,7 +38,7 @@ def _define_schema(
     outputs: str,
     types: Mapping[str, str],
     required: tuple[str, ...] = (),
-    **optional: int | float | OpSchema.AttrType,
+    **optional: int | float | str | OpSchema.AttrType,
 ) -> OpSchema:
     """Build a `com.microsoft` schema.
 
@@ -153,6 +153,30 @@ MICROSOFT_SCHEMAS = {
             do_rotary=_AttrType.INT,
             rotary_embedding_dim=_AttrType.INT,
             past_present_share_buffer=_AttrType.INT,
+        ),
+        _define_schema(
+            "GroupQueryAttention",
+            "query:T key:T? value:T? past_key:T_CACHE? past_value:T_CACHE? seqlens_k:M total_sequence_length:M "
+            "cos_cache:T? sin_cache:T? position_ids:tensor(int64)? attention_bias:T? head_sink:T? "
+            "k_scale:T_KV_SCALE? v_scale:T_KV_SCALE? q_norm_weight:T? k_norm_weight:T? query_seqlens:M?",
+            "output:T present_key:T_CACHE? present_value:T_CACHE? output_qk:T?",
+            {"T": _FLOATS, "T_CACHE": f"{_FLOATS} {_BYTES} float8e4m3fn", "T_KV_SCALE": "float", "M": "int32"},
+            ("num_heads", "kv_num_heads"),
+            scale=_AttrType.FLOAT,
+            softcap=_AttrType.FLOAT,
+            causal=1,
+            local_window_size=-1,
+            sliding_window_cache=0,
+            do_rotary=_AttrType.INT,
+            rotary_interleaved=_AttrType.INT,
+            smooth_softmax=-1,
+            qk_output=0,
+            kv_cache_bit_width=_AttrType.INT,
+            k_quant_type="NONE",
+            v_quant_type="NONE",
+            qk_norm_epsilon=1e-6,
+            q_norm_epsilon=_AttrType.FLOAT,
+            k_norm_epsilon=_AttrType.FLOAT,
         ),
     )
 }

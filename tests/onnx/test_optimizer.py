@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -149,7 +150,8 @@ def test_a_graph_from_pytorchs_exporter_is_fused(fallbacks):
     (program,) = evaluator._programs.values()
     op_names = [step.op_name for step in program.steps]
     assert not {"MatMul", "Softmax", "Erf", "Tanh", "Sigmoid"}.intersection(op_names)
-    assert op_names.count("Mul") == 2  # the scales of the query and the key
+    scales = [step for step in program.steps if any(name.startswith("/Sqrt") for name in step.inputs)]
+    assert len(scales) == 2  # those of the query and the key
     assert not fallbacks
 
 
@@ -303,3 +305,52 @@ def test_only_the_packed_copy_of_a_folded_weight_is_retained(tail):
     tracemalloc.stop()
     np.testing.assert_array_equal(p, 512)
     assert retained_bytes < 1.5 * 4 * codes.size
+
+
+REPEAT = """u = Unsqueeze(k, third)  e = Expand(u, expanded)  r = Reshape(e, merged)
+    ue = Expand(u, expanded)  v = Reshape(ue, merged)"""
+GUARDED = """ks = Mul(t, factor)  p = MatMul(x, ks)  s = Softmax(p)  n = IsNaN(s)  g = Where(n, zero, s)
+    o = MatMul(g, v)  size = Shape(v)  shape = Mul(size, per_query)  y = Reshape(o, shape)"""
+
+
+@pytest.mark.parametrize("factor", [0.5, 3])
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"t = Transpose<perm = [0, 1, 3, 2]>(r)  {GUARDED}",
+        f"f = Reshape(r, flat)  ft = Transpose<perm = [0, 2, 1]>(f)  t = Reshape(ft, transposed)  {GUARDED}",
+        "y = Attention(x, r, v)",
+    ],
+    ids=["TorchScript", "dynamo", "Attention"],
+)
+def test_repeated_heads_are_not_copied(body, factor, fallbacks, rng):
+    shapes = {"third": [2], "expanded": [2, 2, 3, 5, 4], "merged": [2, 6, 5, 4], "flat": [-1, 5, 4]}
+    shapes |= {"transposed": [2, 6, 4, 5], "per_query": [1, 1, -1, 1]}
+    text = f"g (float[] x, float[] k) => (float[] y) {{ {REPEAT}  {body} }}"
+    model = parse_model(text, 23, **shapes, factor=np.float32(factor), zero=np.float32(0))
+    feeds = {"x": make_random_array(rng, (2, 6, 1, 4)), "k": make_random_array(rng, (2, 2, 5, 4))}
+    assert run_and_count_steps(model, feeds) <= 5
+    assert not fallbacks
+    feeds["x"][0, 0] = np.nan if "IsNaN" in body else 0
+    run_and_count_steps(model, feeds)
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.array([1]), "third"))
+    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.array([2, 3, 2, 5, 4]), "expanded"))
+    run_and_count_steps(model, feeds)  # this tiles the heads instead of repeating each
+
+
+@pytest.mark.parametrize(
+    "division",
+    ["n = Div(x, d)", "r = Reciprocal(d)  n = Mul(x, r)", "r = Div(one, d)  m = Mul(x, r)  n = Cast<to = 1>(m)"],
+)
+def test_the_formula_of_rms_normalization_is_fused(division, feeds, fallbacks):
+    body = (
+        f"q = Pow(x, two)  v = ReduceMean<axes = [-1]>(q)  t = Add(v, tiny)  d = Sqrt(t)  {division}  y = Mul(gain, n)"
+    )
+    assert run_and_count_steps(make_model(body), feeds) == 1
+    assert not fallbacks
+
+
+def test_shape_expressions_share_a_cache_only_if_they_are_equal(feeds):
+    body = """s = Shape(x)  a = Gather(s, first)  b = Gather(s, last)  t = Transpose(x)  u = Shape(t)
+        c = Gather(u, first)  d = Sub(a, b)  e = Sub(b, a)  y = Concat<axis = 0>(x, x)"""
+    run_and_count_steps(make_model(body), feeds, list("abcde"))

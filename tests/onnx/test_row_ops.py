@@ -27,11 +27,11 @@ def test_layer_normalization_equals_its_formula(has_skip, shape, dtype, toleranc
     centered = total - total.mean(axis=-1, keepdims=True)
     expected = centered / np.sqrt((centered**2).mean(axis=-1, keepdims=True) + 0.01) * scale + bias
     normalize = LayerNormalizer(scale, bias, 0.01, input_bias)
-    result = normalize(x, skip)
+    result = normalize(x, skip)[0]
     np.testing.assert_allclose(result, expected.astype(dtype), atol=tolerance, strict=True)
     jitgemm.set_num_threads(1)
     for values in (np.asfortranarray(x), make_offset_copy(x, 1)):
-        assert_bitwise_equal(normalize(values, skip), result)
+        assert_bitwise_equal(normalize(values, skip)[0], result)
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (9, 1), (-9, 1), (0, 0), (0, 1e-30)])

@@ -32,7 +32,7 @@ from onnx.reference import ReferenceEvaluator
 
 from jitgemm.onnx.errors import add_node_context
 from jitgemm.onnx.models import Path, load_external_data
-from jitgemm.onnx.node import resolve_attributes
+from jitgemm.onnx.node import get_attributes, resolve_attributes
 from jitgemm.onnx.ops.extra_ops import EXTRA_OPS, FIRST_REFERENCE_OPSETS
 from jitgemm.onnx.schemas import get_op_key, get_op_name, is_product, normalize_domain, normalize_node
 from jitgemm.spec.shapes import Shape
@@ -209,6 +209,14 @@ def _infer_extra_op_outputs(node: NodeProto, scope: Scope) -> None:
             return
         embeddings = helper.make_tensor_type_proto(table.tensor_type.elem_type, (*ids_shape, table_shape[1]))
         output_types = [embeddings, helper.make_tensor_type_proto(TensorProto.INT32, ids_shape[:1]), embeddings]
+    elif node.op_type == "GatherBlockQuantized":
+        data, indices, scales = map(scope.get_type, node.input[:3])
+        data_shape, ids_shape = get_static_shape(data), get_static_shape(indices)
+        if data_shape is None or ids_shape is None:
+            return
+        bit_count = get_attributes(node).get("bits", 4) if data.tensor_type.elem_type == TensorProto.UINT8 else 8
+        shape = *ids_shape, *data_shape[1:-1], data_shape[-1] * 8 // bit_count
+        output_types = [helper.make_tensor_type_proto(scales.tensor_type.elem_type, shape)]
     for name, value_type in zip(node.output, output_types, strict=False):
         if name:
             scope.record_value(name, value_type)

@@ -10,10 +10,13 @@ from jitgemm.api.attention import attention
 from jitgemm.dispatch.dispatch_cache import DispatchCache
 from jitgemm.onnx.graph.patterns import SCALED, Match, Replacement, is_fusible_scale
 from jitgemm.onnx.graph.program import SHAPE_EXPRESSION
+from jitgemm.onnx.graph.repeated_heads import Heads, match_repeated_heads
 from jitgemm.onnx.node import Value
+from jitgemm.spec.dtypes import get_accumulator_dtype
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
-_ATTENTION = ("MatMul", ("Softmax", "scores"), "value")
+_SOFTMAX = ("Softmax", "scores")
+_ATTENTION = ("MatMul", [_SOFTMAX, ("Where", ("IsNaN", _SOFTMAX), 0.0, _SOFTMAX)], "value")
 _MERGE_HEADS_PERMUTATION = [0, 2, 1, 3]  # swaps the heads and the length
 _FIRST_SINGLE_AXIS_SOFTMAX_OPSET = 13  # before it, the default axis is 1
 _MAX_SCALE_COUNT = 4  # keeps the time to match a long chain of scales linear
@@ -73,19 +76,33 @@ def fuse_attention(match: Match) -> Replacement | None:
     softmax_axis = match.get_attributes("Softmax")[0].get("axis", default_axis)
     alpha = attributes.get("alpha", 1.0)
     is_key_transposed = not attributes.get("transB")
+    replaces_nan = bool(match.get_attributes("IsNaN"))
     cache = DispatchCache()
+    step_count = len(match.steps)
+    key_exponents: list[tuple[str, int]] = []
+    keys = match_repeated_heads(match, _match_scales(match, operands["key"], key_exponents))
+    if not keys.permutations or [exponent for _, exponent in key_exponents] not in ([], [1]):
+        del match.steps[step_count:], key_exponents[:]
+        keys = Heads([operands["key"]])
+    values = match_repeated_heads(match, x["value"])
+    value_start = len(keys.names)
+    value_stop = value_start + len(values.names)
 
     def run_attention(
-        query: np.ndarray, key: np.ndarray, value: np.ndarray, mask: np.ndarray | None, *scales: np.ndarray
+        query: np.ndarray, mask: np.ndarray | None, key_scale: np.ndarray | None, *inputs: np.ndarray
     ) -> Sequence[Value]:
+        key, key_batch_shape = keys.get_view(inputs[:value_start])
+        value, value_batch_shape = values.get_view(inputs[value_start:value_stop])
+        scales = inputs[value_stop:]
         batch_shape = query.shape[:-2]
         dtype = query.dtype
         scale = alpha
         if (
             not batch_shape
-            or not batch_shape == key.shape[:-2] == value.shape[:-2]
+            or not batch_shape == key_batch_shape == value_batch_shape
+            or key.shape[:-2] != value.shape[:-2]
             or softmax_axis not in (-1, query.ndim - 1)
-            or any(x is not None and x.dtype != dtype for x in (key, value, mask))
+            or any(x is not None and x.dtype != dtype for x in (key, value, mask, key_scale))
             or any(x.shape not in ((), (1,)) or not x.item() for x in scales)
         ):
             raise ValueError("`attention` needs equal batch shapes and dtypes, nonzero scalar scales and the last axis")
@@ -94,13 +111,32 @@ def fuse_attention(match: Match) -> Replacement | None:
         if not is_fusible_scale(scale):
             raise ValueError(f"the combined scale {scale} is too large or too small to be applied once")
         out = merged = None
+        if key_scale is not None:
+            factor_value = key_scale.reshape(())
+            if key_scale.ndim > 1:
+                raise ValueError("the scale of the key must be a scalar")
+            if query.size < key.size and is_fusible_scale(float(factor_value)) and abs(factor_value) <= 1:
+                query = np.multiply(query, factor_value, dtype=get_accumulator_dtype(dtype))  # the terms are the same
+                out = np.empty((*query.shape[:-1], value.shape[-1]), dtype)
+            else:
+                key = key * factor_value
         if merges_heads:
             batch_size, head_count, length, _ = query.shape
             merged = np.empty((batch_size, length, head_count, value.shape[-1]), dtype)
             out = merged.transpose(_MERGE_HEADS_PERMUTATION)
         key = key.mT if is_key_transposed else key
         result = attention(query, key, value, mask, scale=scale, out=out, _cache=cache)
+        if replaces_nan and np.isnan(result).any():
+            raise ValueError("the graph replaces the weights that are NaN with zeros")
         return (merged if merges_heads else result,)
 
-    inputs = [operands["query"], operands["key"], x["value"], mask_name, *[name for name, _ in exponents]]
+    key_scale_name = key_exponents[0][0] if key_exponents else ""
+    inputs = [
+        operands["query"],
+        mask_name,
+        key_scale_name,
+        *keys.names,
+        *values.names,
+        *[name for name, _ in exponents],
+    ]
     return Replacement(run_attention, inputs)

@@ -11,15 +11,16 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from jitgemm.onnx.graph.attention_fusion import fuse_attention
+from jitgemm.onnx.graph.direct_ops import replace_reference_op
 from jitgemm.onnx.graph.patterns import SCALED, Graph, Match, Pattern, Replacement, is_fusible_scale
 from jitgemm.onnx.graph.program import StepFunction
+from jitgemm.onnx.graph.repeated_heads import fuse_attention_op
 from jitgemm.onnx.node import Node, Value, get_attributes
 from jitgemm.onnx.op import Op
 from jitgemm.onnx.ops import NO_EPILOGUE, translate_node
 from jitgemm.onnx.ops.base import Epilogue
 from jitgemm.onnx.ops.extra_ops import DEFAULT_EPSILON, apply_activation
-from jitgemm.onnx.ops.leaky_relu import run_leaky_relu
-from jitgemm.onnx.ops.row_ops import LayerNormalizer, quantize_dynamically
+from jitgemm.onnx.ops.row_ops import LayerNormalizer
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN, is_product
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
 
@@ -39,7 +40,11 @@ _ACTIVATION_PATTERNS: dict[Activation, Pattern] = {
         ("com.microsoft.Gelu", "x"),
         ("com.microsoft.BiasGelu", "x", "bias"),
     ],
-    "gelu_tanh": _make_product_pattern("x", ("Add", _TANH, 1.0), 0.5),
+    "gelu_tanh": [
+        _make_product_pattern("x", ("Add", _TANH, 1.0), 0.5),
+        ("com.microsoft.FastGelu", "x"),
+        ("com.microsoft.FastGelu", "x", "bias"),
+    ],
     "silu": ("Mul", "x", ("Sigmoid", "x")),
 }
 _GELU_APPROXIMATIONS: dict[bytes, Activation] = {b"none": "gelu", b"tanh": "gelu_tanh"}  # by Gelu's `approximate`
@@ -51,10 +56,21 @@ _DEVIATION: Pattern = (
     ("Add", [("ReduceMean", _SQUARED), ("ReduceMean", _SQUARED, "variance_axes")], "epsilon"),
 )
 _EXPANDED_LAYER_NORMALIZATION = ("Add", ("Mul", ("Div", _CENTERED, _DEVIATION), "scale"), "bias")
-_LAYER_NORMALIZATION = [("LayerNormalization", "x", "scale"), ("LayerNormalization", "x", "scale", "bias")]
+_SQUARE: Pattern = [("Pow", "x", 2.0), ("Mul", "x", "x")]
+_RMS: Pattern = ("Sqrt", ("Add", [("ReduceMean", _SQUARE), ("ReduceMean", _SQUARE, "axes")], "epsilon"))
+_RMS_NORMALIZED: Pattern = [("Div", "x", _RMS), ("Mul", "x", [("Reciprocal", _RMS), ("Div", 1.0, _RMS)])]
+_EXPANDED_RMS_NORMALIZATION = ("Mul", [_RMS_NORMALIZED, ("Cast", _RMS_NORMALIZED)], "scale")
+_LAYER_NORMALIZATION = [
+    ("LayerNormalization", "x", "scale"),
+    ("LayerNormalization", "x", "scale", "bias"),
+    ("SimplifiedLayerNormalization", "x", "scale"),
+]
 _SKIP_LAYER_NORMALIZATION = [
     ("com.microsoft.SkipLayerNormalization", "x", "skip", "scale", *optional)
     for optional in ((), ("bias",), ("bias", "input_bias"))
+] + [
+    ("com.microsoft.SkipSimplifiedLayerNormalization", "x", "skip", "scale", *optional)
+    for optional in ((), ("input_bias",))
 ]
 
 
@@ -184,15 +200,18 @@ def _match_layer_normalization(match: Match) -> tuple[dict[str, str], float, lis
     """Return the variables, epsilon, and the axes that must all be the last axis."""
     graph = match.graph
     root_name = match.root_name
-    if any(match.root.outputs[1:]):
+    if any(match.root.outputs[1:3]):
         return None
     if x := match.extend(root_name, _LAYER_NORMALIZATION):
-        (attributes,) = match.get_attributes("LayerNormalization")
+        (attributes,) = match.get_attributes(match.root.op_name)
         is_supported = attributes.get("stash_type", TensorProto.FLOAT) == TensorProto.FLOAT
         return (x, attributes.get("epsilon", 1e-5), [attributes.get("axis", -1)]) if is_supported else None
     if x := match.extend(root_name, _SKIP_LAYER_NORMALIZATION):
         return x, match.get_attributes(match.root.op_name)[0].get("epsilon", DEFAULT_EPSILON), []
-    x = match.extend(root_name, _EXPANDED_LAYER_NORMALIZATION, lambda y: graph.get_scalar(y["epsilon"]) is not None)
+    formulas = [_EXPANDED_LAYER_NORMALIZATION, _EXPANDED_RMS_NORMALIZATION]
+    x = match.extend(root_name, formulas, lambda y: graph.get_scalar(y["epsilon"]) is not None)
+    if any(cast["to"] != TensorProto.FLOAT for cast in match.get_attributes("Cast")):
+        return None
     axes = []
     for step in match.steps:
         if step.op_name == "ReduceMean" and step.node is not None:
@@ -217,44 +236,25 @@ def fuse_layer_normalization(match: Match) -> Replacement | None:
         x = x | match.extend(x["x"], ("Add", "x", "skip"))
     scale = constants[x["scale"]]
     bias, input_bias = (constants.get(x.get(key, "")) for key in ("bias", "input_bias"))
-    get_normalizer = cache(lambda: LayerNormalizer(scale, bias, epsilon, input_bias))
+    is_centered = match.root.op_name != "Mul" and not match.root.op_name.endswith("SimplifiedLayerNormalization")
+    if match.get_attributes("Cast") and scale.dtype != np.float32:
+        return None
+    returns_sum = any(match.root.outputs[3:])
+    get_normalizer = cache(lambda: LayerNormalizer(scale, bias, epsilon, input_bias, is_centered))
     positive_axes = set(axes) - {-1}
 
     def run_normalization(*inputs: np.ndarray) -> Sequence[Value]:
         if positive_axes and positive_axes != {max(value.ndim for value in inputs) - 1}:
             raise ValueError("the normalized axis is not the last axis")
-        return (get_normalizer()(*inputs),)
+        return get_normalizer()(*inputs, returns_sum=returns_sum)
 
     return Replacement(run_normalization, [x[key] for key in ("x", "skip") if key in x])
-
-
-def replace_reference_op(match: Match) -> Replacement | None:
-    """Replace single ops whose reference implementations make many passes, or cost more than a small product."""
-    root = match.root
-    attributes = {} if root.node is None else get_attributes(root.node)
-    if root.op_name == "DynamicQuantizeLinear":
-        return Replacement(quantize_dynamically, root.inputs)
-    if root.op_name == "LeakyRelu" and 0 < (alpha := attributes.get("alpha", 0.01)) <= 1:
-        return Replacement(lambda x: run_leaky_relu(x, alpha), root.inputs)
-    if root.op_name == "Transpose":
-        axes = attributes.get("perm") or None
-        return Replacement(lambda x: (x.transpose(axes),), root.inputs)
-    if root.op_name == "Reshape" and len(root.inputs) == 2:
-        copies_zeros = not attributes.get("allowzero")
-
-        def run_reshape(x: np.ndarray, shape: np.ndarray) -> Sequence[Value]:
-            sizes = shape.tolist()
-            if copies_zeros and 0 in sizes:
-                sizes[: x.ndim] = [size or old_size for size, old_size in zip(sizes, x.shape, strict=False)]
-            return (x.reshape(sizes),)
-
-        return Replacement(run_reshape, root.inputs)
-    return None
 
 
 # In this order: a rule may consume the steps that an earlier one has made.
 RULES = (
     fuse_attention,
+    fuse_attention_op,
     fuse_dynamic_quantization,
     fuse_epilogue,
     fuse_activation,

@@ -120,13 +120,18 @@ class Replacement(NamedTuple):
 Rule = Callable[[Match], Replacement | None]
 
 
-def apply_rule(graph: Graph, rule: Rule) -> Graph:
-    """Try each step as a root, from the last one backwards, so that the largest match is found first."""
-    producers = {name: step for step in graph.steps for name in step.outputs if name}
+def find_consumers(graph: Graph) -> Consumers:
     consumers: Consumers = defaultdict(set, {name: {None} for name in graph.output_names})
     for step in graph.steps:
         for name in filter(None, step.inputs):
             consumers[name].add(step)
+    return consumers
+
+
+def apply_rule(graph: Graph, rule: Rule) -> Graph:
+    """Try each step as a root, from the last one backwards, so that the largest match is found first."""
+    producers = {name: step for step in graph.steps for name in step.outputs if name}
+    consumers = find_consumers(graph)
     step_indices = {step: index for index, step in enumerate(graph.steps)}
     steps = []
     replaced = set[Step]()
@@ -153,7 +158,7 @@ def _make_guarded_step(replacement: Replacement, originals: list[Step], constant
     def run_guarded(*inputs: Value) -> Sequence[Value]:
         try:
             return run_replacement(*inputs)
-        except (TypeError, ValueError, AttributeError):  # AttributeError: a feed that is not an array
+        except (TypeError, ValueError, IndexError, AttributeError):  # the last: a feed that is not an array
             pass
         return get_fallback().run(dict(zip(input_names, inputs, strict=True)))
 

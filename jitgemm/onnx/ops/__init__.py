@@ -17,6 +17,7 @@ _TRANSLATIONS: dict[tuple[str, str], type[Translation]] = {
     ("", "GroupedMatMul"): grouped.GroupedMatMul,
     ("", "Attention"): attention.Attention,
     (MICROSOFT_DOMAIN, "Attention"): attention.MicrosoftAttention,
+    (MICROSOFT_DOMAIN, "GroupQueryAttention"): attention.GroupQueryAttention,
     (MICROSOFT_DOMAIN, "MatMulNBits"): block_quantized.MatMulNBits,
     (MICROSOFT_DOMAIN, "FusedMatMul"): dense.FusedMatMul,
     (MICROSOFT_DOMAIN, "FusedGemm"): dense.FusedGemm,

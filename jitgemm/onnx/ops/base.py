@@ -21,7 +21,8 @@ from jitgemm.spec.shapes import Shape
 # An array, a `Packed` or None for each input of the schema. Which of them depends on the op and the index.
 Operands = Sequence[Any]
 Result = np.ndarray | Outputs
-BoundFunction = Callable[[Operands, np.ndarray | None], Result]  # (operands, out)
+# (operands, out). For a node with several outputs, `out` may be a tuple with an array or None for each.
+BoundFunction = Callable[[Operands, Any], Result]
 
 
 class Epilogue(NamedTuple):
@@ -38,6 +39,7 @@ class Translation(ABC):
     b_index: int | None = 1  # the input that is packed if it is constant, and for which a caller may pass a Packed
     # For a block-quantized op, the inputs from which `pack_weights` builds the operand that replaces the first one.
     encoded_weight_indices: ClassVar[tuple[int, ...]] = ()
+    recoverable_indices: tuple[int, ...] = ()  # those of them that `recover_weights` returns
     shape_indices: tuple[int, ...] = (0, 1)  # the inputs whose shapes `infer_cost` needs
     bias_index: ClassVar[int | None] = None  # the optional input that is added to the product
     fuses_alpha = False
@@ -58,6 +60,10 @@ class Translation(ABC):
 
     def pack_weights(self, weights: Operands) -> Packed:
         return pack(weights[0], transpose_b=self.transpose_b)
+
+    def recover_weights(self, packed: Any) -> Sequence[np.ndarray]:
+        """Return inputs from which `pack_weights` builds `packed`, so that an op need not keep them."""
+        return ()
 
     def get_packing_key(self) -> Hashable:
         """Return what the result of `pack_weights` depends on, besides `weights`."""

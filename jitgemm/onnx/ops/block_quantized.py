@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -97,10 +98,14 @@ class MatMulBnb4(BlockQuantizedMatMul):
         return pack(matrix, transpose_b=bool(self.node.attributes["transB"]))
 
 
-def _unpack_bits(data: np.ndarray, bit_count: int) -> np.ndarray:
+def unpack_bits(data: np.ndarray, bit_count: int) -> np.ndarray:
     """Return one code for each `bit_count` bits of each row, starting from the low bits of each byte."""
-    shifts = np.arange(0, 8, bit_count, dtype=np.uint8)
-    return ((data[..., None] >> shifts) & (2**bit_count - 1)).reshape(len(data), -1)
+    if bit_count == 8:
+        return data
+    codes = np.empty((*data.shape[:-1], data.shape[-1] * 8 // bit_count), np.uint8)
+    for index in range(8 // bit_count):
+        np.bitwise_and(data >> index * bit_count, 2**bit_count - 1, out=codes[..., index :: 8 // bit_count])
+    return codes
 
 
 class MatMulNBits(BlockQuantizedMatMul):
@@ -117,6 +122,16 @@ class MatMulNBits(BlockQuantizedMatMul):
             raise UnsupportedError("weight_prepacked selects the layout of a GPU, which is not supported")
         if node.attributes["accuracy_level"] not in range(5):  # a minimum, which float arithmetic meets
             raise ValueError(f"accuracy_level must be 0 to 4, but is {node.attributes['accuracy_level']}")
+        self.recoverable_indices = () if node.has_input(4) else (1, 2)
+
+    def recover_weights(self, packed: Any) -> Sequence[np.ndarray]:
+        bit_count = self.node.attributes["bits"]
+        codes, scales, _ = packed._format.read_arrays(packed._panels, self.k, self.n)
+        padded = np.pad(codes[0].T, ((0, 0), (0, -self.k % self.block_size)))
+        padded = padded.reshape(self.n, -1, self.block_size * bit_count // 8, 8 // bit_count)
+        data = np.bitwise_or.reduce(padded << np.arange(0, 8, bit_count, dtype=np.uint8), axis=-1)
+        rows = np.arange(0, self.k, self.block_size) // packed._format.block_k
+        return data, scales[0, rows].T.astype(packed.dtype)
 
     def pack_weights(self, weights: Operands) -> Packed:
         data, scales, zero_points, block_indices = weights
@@ -127,13 +142,13 @@ class MatMulNBits(BlockQuantizedMatMul):
         if not data.size:
             raise UnsupportedError("an empty B, which stands for an omitted projection, is not supported")
         node.check_shape(1, data, (n, block_count, self.block_size * bit_count // 8))
-        codes = _unpack_bits(data.reshape(n, -1), bit_count)[:, : self.k].T
+        codes = unpack_bits(data.reshape(n, -1), bit_count)[:, : self.k].T
         scales = self._reshape_parameter(2, scales, block_count).T
         if zero_points is None:
             zero_points = np.full(scales.shape, 2 ** (bit_count - 1), np.uint8)
         elif zero_points.dtype == np.uint8:
             zero_points = self._reshape_parameter(3, zero_points, ceil_div(block_count * bit_count, 8))
-            zero_points = _unpack_bits(zero_points, bit_count)[:, :block_count].T
+            zero_points = unpack_bits(zero_points, bit_count)[:, :block_count].T
         else:
             zero_points = self._reshape_parameter(3, zero_points, block_count).T
         if block_indices is None:

@@ -1,4 +1,4 @@
-"""The ops other than products that ONNX Runtime's optimizers write into transformer models."""
+"""The ops other than products that ONNX Runtime's tools write into transformer models."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, helper
 
 from jitgemm.api.matmul import gemm
+from jitgemm.jit.sizes import ceil_div
 from jitgemm.onnx.errors import UnsupportedError
 from jitgemm.onnx.node import Outputs
-from jitgemm.onnx.ops.row_ops import LayerNormalizer
+from jitgemm.onnx.ops.block_quantized import unpack_bits
+from jitgemm.onnx.ops.row_ops import LayerNormalizer, rotate_heads
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
-from jitgemm.spec.dtypes import Activation, get_accumulator_dtype
+from jitgemm.spec.dtypes import Activation, get_accumulator_dtype, is_real_float
 from jitgemm.spec.shapes import can_broadcast_to
 
 DEFAULT_EPSILON = 1e-12
@@ -31,7 +33,11 @@ def apply_activation(x: np.ndarray, activation: Activation, bias: np.ndarray | N
 
 
 def _normalize_sum(
-    terms: Sequence[np.ndarray | None], gamma: np.ndarray, beta: np.ndarray | None, epsilon: float
+    terms: Sequence[np.ndarray | None],
+    gamma: np.ndarray,
+    beta: np.ndarray | None,
+    epsilon: float,
+    is_centered: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the layer normalization of the sum of `terms`, and that sum. Half types are computed in float32."""
     dtype = gamma.dtype
@@ -40,7 +46,7 @@ def _normalize_sum(
         raise TypeError(f"the inputs must have the type of gamma, {dtype}")
     compute_dtype = get_accumulator_dtype(dtype)
     total = reduce(partial(np.add, dtype=compute_dtype), addends)
-    y = LayerNormalizer(gamma.astype(compute_dtype), beta, epsilon)(total)
+    y = LayerNormalizer(gamma.astype(compute_dtype), beta, epsilon, None, is_centered)(total)[0]
     with np.errstate(over="ignore"):  # the sum may exceed a half type's range, and most nodes omit that output
         total = total.astype(dtype, copy=False)
     return y.astype(dtype, copy=False), total
@@ -59,10 +65,123 @@ def _run_skip_layer_normalization(
     return y, None, None, total
 
 
+def _run_skip_rms_normalization(
+    x: np.ndarray,
+    skip: np.ndarray,
+    gamma: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+) -> Outputs:
+    y, total = _normalize_sum((x, skip, bias), gamma, None, epsilon, is_centered=False)
+    return y, None, None, total
+
+
+def _run_rms_normalization(
+    x: np.ndarray, scale: np.ndarray, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
+) -> Outputs:
+    """The result has the type of `scale`."""
+    if not is_real_float(x.dtype) or not is_real_float(scale.dtype):
+        raise TypeError(f"X and scale have types {x.dtype} and {scale.dtype}, but must hold floats")
+    if not -x.ndim <= axis < x.ndim or not can_broadcast_to(scale.shape, x.shape[axis:]):
+        raise ValueError(f"scale has shape {scale.shape}, which does not fit X of shape {x.shape} with axis={axis}")
+    dtype = np.promote_types(get_accumulator_dtype(x.dtype), get_accumulator_dtype(scale.dtype))
+    gamma = np.broadcast_to(scale, x.shape[axis:]).astype(dtype).ravel()
+    y, _ = _normalize_sum([x.astype(dtype).reshape(*x.shape[:axis], gamma.size)], gamma, None, epsilon, False)
+    return (y.reshape(x.shape).astype(scale.dtype, copy=False),)
+
+
+def _run_rotary_embedding(
+    x: np.ndarray,
+    position_ids: np.ndarray,
+    cos_cache: np.ndarray,
+    sin_cache: np.ndarray,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Outputs:
+    if (
+        not is_real_float(x.dtype)
+        or not x.dtype == cos_cache.dtype == sin_cache.dtype
+        or position_ids.dtype != np.int64
+    ):
+        raise TypeError("input, cos_cache and sin_cache must have one float type, and position_ids must be int64")
+    if x.ndim not in (3, 4) or cos_cache.ndim != 2 or not cos_cache.size:
+        raise ValueError(
+            f"input has shape {x.shape} and cos_cache {cos_cache.shape}, but their ranks must be 3 or 4, and 2"
+        )
+    if x.ndim == 4:
+        heads = x.swapaxes(1, 2)
+    else:
+        head_count = num_heads or max(1, x.shape[2] // (2 * cos_cache.shape[1]))
+        heads = x.reshape(*x.shape[:2], head_count, x.shape[2] // head_count)
+    pair_count = (rotary_embedding_dim or heads.shape[3]) // 2
+    if cos_cache.shape[1] not in (pair_count, heads.shape[3] // 2) or not 0 < pair_count <= cos_cache.shape[1]:
+        raise ValueError(f"cos_cache has shape {cos_cache.shape}, but {pair_count} pairs of elements are rotated")
+    if position_ids.shape not in ((), (1,), heads.shape[:2]):
+        raise ValueError(f"position_ids has shape {position_ids.shape}, but must have (1,) or {heads.shape[:2]}")
+    positions = position_ids if position_ids.ndim == 2 else [position_ids.item()]
+    y = rotate_heads(heads, cos_cache[:, :pair_count], sin_cache[..., :pair_count], positions, bool(interleaved))
+    return (np.ascontiguousarray(y.swapaxes(1, 2)) if x.ndim == 4 else y.reshape(x.shape),)
+
+
+def _run_gather_block_quantized(
+    data: np.ndarray,
+    indices: np.ndarray,
+    scales: np.ndarray,
+    zero_points: np.ndarray | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Outputs:
+    """Only the gathered rows are dequantized. An index that is out of range gives zeros."""
+    is_packed = data.dtype == np.uint8
+    if not is_packed and data.dtype.name not in ("int4", "uint4"):
+        raise UnsupportedError(f"data of type {data.dtype} is not supported")
+    if data.ndim < 2 or gather_axis not in (0, -data.ndim) or quantize_axis not in (-1, data.ndim - 1):
+        raise UnsupportedError(
+            f"gather_axis={gather_axis} and quantize_axis={quantize_axis} must be the first and last axes"
+        )
+    if bits not in ((2, 4, 8) if is_packed else (4,)) or block_size < 16 or block_size.bit_count() != 1:
+        raise ValueError(f"bits={bits} and block_size={block_size} are not valid for data of type {data.dtype}")
+    if (
+        indices.dtype.kind != "i"
+        or not is_real_float(scales.dtype)
+        or getattr(zero_points, "dtype", data.dtype) != data.dtype
+    ):
+        raise TypeError("indices must be integers, scales floats, and zero_points of the type of data")
+    codes_per_element = 8 // bits if is_packed else 1
+    col_count = data.shape[-1] * codes_per_element
+    block_count = ceil_div(col_count, block_size)
+    for name, x, size in (
+        ("scales", scales, block_count),
+        ("zero_points", zero_points, ceil_div(block_count, codes_per_element)),
+    ):
+        if x is not None and x.shape != (*data.shape[:-1], size):
+            raise ValueError(f"{name} has shape {x.shape}, but must have {(*data.shape[:-1], size)}")
+    is_valid = (indices >= -len(data)) & (indices < len(data))
+    rows = indices[is_valid]
+
+    def gather_codes(x: np.ndarray) -> np.ndarray:
+        return (unpack_bits(x[rows], bits) if is_packed else x[rows]).astype(np.float32)
+
+    blocks = np.arange(col_count) // block_size
+    values = gather_codes(data)
+    values -= is_packed * 2 ** (bits - 1) if zero_points is None else gather_codes(zero_points)[..., blocks]
+    y = np.zeros((*indices.shape, *values.shape[1:]), scales.dtype)
+    y[is_valid] = values * scales[rows][..., blocks].astype(np.float32)
+    return (y,)
+
+
 def _look_up_embeddings(name: str, ids: np.ndarray, table: np.ndarray) -> np.ndarray:
     if ids.size and not 0 <= ids.min() <= ids.max() < len(table):
         raise ValueError(f"{name} range from {ids.min()} to {ids.max()}, but the table has {len(table)} rows")
-    return table.take(ids, axis=0)
+    return table[ids]
 
 
 def _run_embed_layer_normalization(
@@ -101,6 +220,7 @@ def _run_embed_layer_normalization(
 class ExtraOp(NamedTuple):
     run: Callable[..., Outputs]  # takes the inputs, and the attributes as keywords
     unsupported_outputs: Mapping[int, str] = {}
+    fixed_attributes: Mapping[str, float] = {}  # the only supported value of each
 
     def check_node(self, node: NodeProto) -> None:
         parameters = inspect.signature(self.run).parameters.values()
@@ -108,6 +228,9 @@ class ExtraOp(NamedTuple):
         for attribute in node.attribute:
             if attribute.name not in attribute_names:
                 raise ValueError(f"attribute {attribute.name!r} is not one of {attribute_names}")
+            expected = self.fixed_attributes.get(attribute.name)
+            if expected is not None and (attribute.ref_attr_name or helper.get_attribute_value(attribute) != expected):
+                raise UnsupportedError(f"attribute {attribute.name!r} is supported only with the value {expected}")
         min_count = sum(x.default is x.empty for x in parameters)
         max_count = len(parameters) - len(attribute_names)
         if not min_count <= len(node.input) <= max_count:
@@ -121,6 +244,15 @@ EXTRA_OPS = {
     (MICROSOFT_DOMAIN, "Gelu"): ExtraOp(lambda x: (apply_activation(x, "gelu"),)),
     (MICROSOFT_DOMAIN, "BiasGelu"): ExtraOp(lambda x, bias: (apply_activation(x, "gelu", bias),)),
     (MICROSOFT_DOMAIN, "SkipLayerNormalization"): ExtraOp(_run_skip_layer_normalization, {1: "mean", 2: "inv_std_var"}),
+    (MICROSOFT_DOMAIN, "FastGelu"): ExtraOp(lambda x, bias=None: (apply_activation(x, "gelu_tanh", bias),)),
+    ("", "SimplifiedLayerNormalization"): ExtraOp(
+        _run_rms_normalization, {1: "inv_std_var"}, {"stash_type": TensorProto.FLOAT}
+    ),
+    (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization"): ExtraOp(
+        _run_skip_rms_normalization, {1: "mean", 2: "inv_std_var"}
+    ),
+    (MICROSOFT_DOMAIN, "RotaryEmbedding"): ExtraOp(_run_rotary_embedding, {}, {"scale": 1, "is_packed_batching": 0}),
+    (MICROSOFT_DOMAIN, "GatherBlockQuantized"): ExtraOp(_run_gather_block_quantized),
     (MICROSOFT_DOMAIN, "EmbedLayerNormalization"): ExtraOp(_run_embed_layer_normalization),
 }
 

@@ -33,6 +33,7 @@ class _NormalizationParams(Struct):
     skip: int
     parameters: int  # address of 4 rows: the scale, the bias, the input bias, and epsilon in its first element
     y: int
+    total: int  # receives the sum of the inputs; it may be `y`
     col_count: int
 
 
@@ -69,7 +70,7 @@ def _run_tasks(function: Callable[[int], int], params: int, task_count: int, ele
 
 
 @add_source_to_cache_key
-def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Callable[..., int]:
+def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool, is_centered: bool) -> Callable[..., int]:
     lane_count = vector_bytes // itemsize
     vector_type = ir.VectorType(ir.FloatType() if itemsize == 4 else ir.DoubleType(), lane_count)
 
@@ -79,7 +80,9 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
         col_count = params.col_count
         zero = vector_type(None)
         row_bytes = e.mul(col_count, WORD(itemsize))
-        x, skip, y = (e.offset_address(address, row, row_bytes) for address in (params.x, params.skip, params.y))
+        x, skip, y, sums = (
+            e.offset_address(a, row, row_bytes) for a in (params.x, params.skip, params.y, params.total)
+        )
         scale, bias, input_bias, epsilon = (e.offset_address(params.parameters, i, row_bytes) for i in range(4))
 
         def load_cols(address: Value, col: Value, mask: Value | None) -> Value:
@@ -93,13 +96,14 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
             values = load_cols(x, col, mask)
             values = e.fadd(values, load_cols(skip, col, mask)) if has_skip else values
             values = e.fadd(values, load_cols(input_bias, col, mask))
-            e.store_vector(e.offset_address(y, col, itemsize), values, mask)
+            e.store_vector(e.offset_address(sums, col, itemsize), values, mask)
             return [e.fadd(state[0], values)]
 
         mean = compute_mean(add_inputs)
+        mean = mean if is_centered else zero
 
         def add_squares(col: Value, mask: Value | None, state: list[Value]) -> list[Value]:
-            centered = e.fsub(load_cols(y, col, mask), mean)
+            centered = e.fsub(load_cols(sums, col, mask), mean)
             centered = centered if mask is None else e.select(mask, centered, zero)
             return [e.fadd(state[0], e.fmul(centered, centered))]
 
@@ -108,7 +112,7 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
         inverse_deviation = e.fdiv(splat_constant(zero, 1), e.call_vector_intrinsic("sqrt", variance))
 
         def store_outputs(col: Value, mask: Value | None, state: list[Value]) -> list[Value]:
-            values = e.fmul(e.fsub(load_cols(y, col, mask), mean), inverse_deviation)
+            values = e.fmul(e.fsub(load_cols(sums, col, mask), mean), inverse_deviation)
             values = e.fadd(e.fmul(values, load_cols(scale, col, mask)), load_cols(bias, col, mask))
             e.store_vector(e.offset_address(y, col, itemsize), values, mask)
             return state
@@ -123,10 +127,13 @@ def _build_normalization(vector_bytes: int, itemsize: int, has_skip: bool) -> Ca
                 normalize_row(cast_to_struct(_NormalizationParams, worker.argument), row)
         return 0
 
-    def run_normalization(x: int, skip: int, parameters: int, y: int, row_count: int, col_count: int) -> int:
+    def run_normalization(
+        x: int, skip: int, parameters: int, y: int, total: int, row_count: int, col_count: int
+    ) -> int:
         params = stack_allocate(_NormalizationParams)
         params.x, params.skip, params.y = _get_data(x), _get_data(skip), _get_data(y)
         params.parameters = _get_data(parameters)
+        params.total = _get_data(total)
         params.col_count = col_count
         _run_tasks(normalize_rows, get_address(params), row_count, row_count * col_count)
         return 0
@@ -228,19 +235,20 @@ def _build_quantization(vector_bytes: int) -> Callable[..., int]:
     return run_quantization
 
 
-def _load_kernel(spec: KernelSpec, size_count: int) -> Callable[..., int]:
-    """The kernel takes 4 arrays and `size_count` integers."""
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4, *[ctypes.c_int64] * size_count)
+def _load_kernel(spec: KernelSpec, array_count: int, size_count: int) -> Callable[..., int]:
+    """The kernel takes `array_count` arrays and `size_count` integers."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * array_count, *[ctypes.c_int64] * size_count)
     return prototype(load_function(spec))
 
 
 @cache
-def load_normalization_kernel(itemsize: int, has_skip: bool) -> Callable[..., int]:
-    """Return `kernel(x, skip, parameters, y, row_count, col_count)`. `skip` must be an array even if it is not read."""
-    return _load_kernel(KernelSpec(_build_normalization, (get_active_target().vector_bytes, itemsize, has_skip)), 2)
+def load_normalization_kernel(itemsize: int, has_skip: bool, is_centered: bool) -> Callable[..., int]:
+    """Return `kernel(x, skip, parameters, y, total, row_count, col_count)`. `skip` is an array even if unused."""
+    arguments = get_active_target().vector_bytes, itemsize, has_skip, is_centered
+    return _load_kernel(KernelSpec(_build_normalization, arguments), 5, 2)
 
 
 @cache
 def load_quantization_kernel() -> Callable[..., int]:
     """Return `kernel(x, y, scale, zero_point, size)`, which writes the three outputs of DynamicQuantizeLinear."""
-    return _load_kernel(KernelSpec(_build_quantization, (get_active_target().vector_bytes,)), 1)
+    return _load_kernel(KernelSpec(_build_quantization, (get_active_target().vector_bytes,)), 4, 1)
