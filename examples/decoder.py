@@ -22,7 +22,8 @@ from tokenizers import CompiledTokenizer, Tokenizer
 import jitgemm
 
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHT_FORMATS = ("float32", "bfloat16", "4-bit")
+WEIGHT_FORMATS = ("float32", "bfloat16", "8-bit", "4-bit")
+BIT_COUNTS = {"8-bit": 8, "4-bit": 4}  # of the quantized formats
 Tensor = Any  # an ndarray or a `Packed`; the PyTorch baseline in compare_decoders.py substitutes its own type
 
 
@@ -57,7 +58,10 @@ class Layer(NamedTuple):
 
 
 class Decoder:
-    """Activations are float32 with every `weight_format`. One sequence at a time uses the KV cache."""
+    """A quantized `weight_format` also has int8 activations in its products, and a float16 KV cache.
+
+    One sequence at a time uses the cache.
+    """
 
     def __init__(self, model: Model, weight_format: str = "float32", max_length: int = 2048) -> None:
         if weight_format not in WEIGHT_FORMATS:
@@ -68,6 +72,7 @@ class Decoder:
         frequencies = config["rope_theta"] ** -(np.arange(0, self.head_size, 2) / self.head_size)
         angles = np.arange(max_length)[:, None, None] * frequencies
         self.rotations = self.convert(np.exp(1j * angles).astype(np.complex64))
+        self.cache_dtype = np.float16 if weight_format in BIT_COUNTS else np.float32
         self.embeddings = model.tensors["model.embed_tokens.weight"]
         self.layers = [self._load_layer(model, index) for index in range(config["num_hidden_layers"])]
         self.final_norm = self.convert(model.tensors["model.norm.weight"].astype(np.float32))
@@ -88,7 +93,7 @@ class Decoder:
             self.prepare_weights(get_tensor("mlp.gate_proj")),
             self.prepare_weights(get_tensor("mlp.up_proj")),
             self.prepare_weights(get_tensor("mlp.down_proj")),
-            self.convert(np.empty((2 * self.kv_head_count, self.max_length, self.head_size), np.float32)),
+            self.convert(np.empty((2 * self.kv_head_count, self.max_length, self.head_size), self.cache_dtype)),
         )
 
     def generate_tokens(self, prompt: Sequence[int]) -> Iterator[int]:
@@ -134,8 +139,8 @@ class Decoder:
 
     def prepare_weights(self, weights: np.ndarray) -> Tensor:
         """`weights` is bfloat16, of shape (N, K)."""
-        if self.weight_format == "4-bit":
-            return jitgemm.pack(weights.astype(np.float32), transpose_b=True, bits=4)  # the scales have this dtype
+        if bits := BIT_COUNTS.get(self.weight_format):  # the products have the dtype of the packed values
+            return jitgemm.pack(weights.astype(np.float32), transpose_b=True, bits=bits, activation_bits=8)
         return jitgemm.pack(weights.astype(self.weight_format), transpose_b=True)
 
     def normalize(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -162,7 +167,7 @@ class Decoder:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("question")
-    parser.add_argument("--weights", choices=WEIGHT_FORMATS, default="bfloat16", help="default: %(default)s")
+    parser.add_argument("--weights", choices=WEIGHT_FORMATS, default="8-bit", help="default: %(default)s")
     args, model = parser.parse_args(), load_model()
     tokens = Decoder(model, args.weights).generate_tokens(model.encode_question(args.question))
     print(model.tokenizer.decode(list(takewhile(lambda token: token != model.config["eos_token_id"], tokens))))

@@ -25,6 +25,9 @@ def test_decoders_agree_with_float32_numpy():
         assert generate_tokens(decoder, prompt, TOKEN_COUNT) == answer
         np.testing.assert_allclose(compute_log_probabilities(decoder, prompt, answer), expected, atol=2e-3)
 
+    actual = compute_log_probabilities(Decoder(model, "8-bit"), prompt, answer)
+    assert np.vecdot(np.exp(expected), expected - actual).mean() < 0.02  # the KL divergence
+
     quantized = Decoder(model, "4-bit", max_length=len(prompt) + TOKEN_COUNT - 1)
     quantized_answer = list(quantized.generate_tokens(prompt))
     assert len(quantized_answer) == TOKEN_COUNT

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from onnx import TensorProto
@@ -65,12 +66,14 @@ def _run_slice(
     return (x[(_ALL,) * range(x.ndim)[axes.item()] + (slice(starts.item(), ends.item()),)],)
 
 
-def _run_split(count: int, x: np.ndarray, *, axis: int = 0, num_outputs: int = 0) -> Sequence[Value]:
-    size, remainder = divmod(x.shape[axis], count)
-    if remainder or num_outputs not in (0, count):
-        raise ValueError("the parts are not equal")
+def _run_split(
+    count: int, x: np.ndarray, split: Value = None, *, axis: int = 0, num_outputs: int = 0
+) -> Sequence[Value]:
+    sizes = [x.shape[axis] // count] * count if split is None else split.tolist()
+    if sum(sizes) != x.shape[axis] or len(sizes) != count or min(sizes) < 0 or num_outputs not in (0, count):
+        raise ValueError("the sizes are neither given nor equal")
     prefix = (_ALL,) * (axis % x.ndim)
-    return [x[(*prefix, slice(index * size, (index + 1) * size))] for index in range(count)]
+    return [x[(*prefix, slice(stop - size, stop))] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def _run_unsqueeze(x: np.ndarray, axes: np.ndarray) -> Sequence[Value]:

@@ -120,7 +120,7 @@ class MatMulNBits(BlockQuantizedMatMul):
             raise UnsupportedError(f"bits must be 2, 4 or 8, but is {node.attributes['bits']}")
         if node.attributes["weight_prepacked"]:
             raise UnsupportedError("weight_prepacked selects the layout of a GPU, which is not supported")
-        if node.attributes["accuracy_level"] not in range(5):  # a minimum, which float arithmetic meets
+        if node.attributes["accuracy_level"] not in range(5):
             raise ValueError(f"accuracy_level must be 0 to 4, but is {node.attributes['accuracy_level']}")
         self.recoverable_indices = () if node.has_input(4) else (1, 2)
 
@@ -154,7 +154,16 @@ class MatMulNBits(BlockQuantizedMatMul):
         if block_indices is None:
             # Without zero points, the kernel for symmetric weights applies, unless 2-bit codes are widened to 4 bits.
             zero_points = None if weights[2] is None and bit_count > 2 else zero_points
-            return pack_quantized(codes, scales, zero_points, bits=max(bit_count, 4), block_size=self.block_size)
+            # Levels 1 to 3 are minimum precisions, which float arithmetic meets.
+            activation_bits = 8 if node.attributes["accuracy_level"] == 4 else None
+            return pack_quantized(
+                codes,
+                scales,
+                zero_points,
+                bits=max(bit_count, 4),
+                block_size=self.block_size,
+                activation_bits=activation_bits,
+            )
         if block_indices.shape not in ((self.k,), (block_count * self.block_size,)):
             raise ValueError(f"{node.format_input(4)} has shape {block_indices.shape}, but K is {self.k}")
         block_indices = block_indices[: self.k]
