@@ -39,6 +39,7 @@ class Tuning(Struct):
     max_strided_kc: int  # [order] the same where the columns of A are a cache line or more apart (Zen 3 only)
     max_dot_kc: int  # [order] the same where vectors lie along K
     max_batch_kc: int  # [order] the same where vectors lie along the batch
+    max_batch_stream_kc: int  # [order] the same for dot products whose elements of K are far apart (Zen 3 only)
     split_k_task_cycles: int  # [order] the minimum cost of one part of a split K
     max_split_k_count: int  # [order]
     max_split_k_result_bytes: int  # [order] K is split only for results up to this size
@@ -88,7 +89,7 @@ def get_tuning(target: CpuTarget) -> Tuning:
         l2_bytes=l2_bytes,
         nominal_l2_bytes=target.l2_bytes,
         cache_way_bytes=4096,
-        max_conflicting_lines=32,
+        max_conflicting_lines=12,
         conflict_stride_bytes=512,
         padded_stride_bytes=1024,
         max_latency_bound_rows=3,
@@ -105,6 +106,7 @@ def get_tuning(target: CpuTarget) -> Tuning:
         max_strided_kc=128,
         max_dot_kc=256,
         max_batch_kc=64,
+        max_batch_stream_kc=3,
         split_k_task_cycles=24_000,
         max_split_k_count=32,
         max_split_k_result_bytes=128 << 10,

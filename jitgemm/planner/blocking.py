@@ -189,6 +189,8 @@ def _choose_batch_block_size(gemm: GemmDescriptor, context: KernelContext) -> in
         tasks_per_thread = context.tuning.tasks_per_thread if gemm.cycles >= context.tuning.long_cycles else 2
         task_cycles = min(tuning.task_cycles, gemm.cycles // (tasks_per_thread * thread_count))
         max_size = task_cycles * gemm.matrix_count * gemm.tasks.n_block_count // gemm.cycles
+    if gemm.strategy == Strategy.BATCH_CONTIGUOUS:  # the prefetcher needs long runs
+        max_size = max(max_size, min(ceil_div(axis.size, thread_count), tuning.cache_way_bytes // context.acc_bytes))
     if matrix_bytes:
         max_size = min(max_size, tuning.l1_block_bytes // matrix_bytes)
     if is_b_packed_once and k < gemm.k_axis.size:  # B is packed again for each task

@@ -25,6 +25,16 @@ def _has_long_strided_k(gemm: GemmDescriptor, context: KernelContext) -> bool:
 
 
 @jitable
+def _has_batch_streams(gemm: GemmDescriptor, context: KernelContext) -> bool:
+    """Whether the product is dot products along the batch, with a long row of memory for each element of K."""
+    stride = abs(gemm.k_axis.strides[gemm.lhs]) | abs(gemm.k_axis.strides[gemm.rhs])
+    has_many_streams = 2 * gemm.k_axis.size > context.tuning.prefetch_stream_count
+    is_dot_product = gemm.strategy == Strategy.BATCH_CONTIGUOUS and gemm.m_axis.size * gemm.n_axis.size == 1
+    is_long = stride >= context.tuning.cache_way_bytes // 2
+    return is_dot_product and is_long and (has_many_streams or stride % context.tuning.cache_way_bytes == 0)
+
+
+@jitable
 def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
     m = gemm.m_axis.size
     n = gemm.n_axis.size
@@ -35,12 +45,16 @@ def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
     granularity = context.k_granularity
     is_stream = gemm.strategy == Strategy.STREAM
     is_along_batch = get_vector_axis(gemm.strategy) == VectorAxis.BATCH
+    has_batch_streams = _has_batch_streams(gemm, context)
     if gemm.strategy == Strategy.DOT:
         granularity = context.lane_count * context.k_pack
         # A single row leaves room in the cache, and each block boundary interrupts the prefetcher.
         max_kc = tuning.max_dot_kc * granularity * (2 if m == 1 else 1)
     elif is_stream:  # each row of B in the block is one prefetch stream
         max_kc = (8 if m <= 2 else 16 if m <= 8 else 32) * context.k_pack
+    elif has_batch_streams:  # so that the rows of a block fit in the ways of one cache set
+        granularity = 1
+        max_kc = tuning.max_batch_stream_kc
     elif is_along_batch:
         max_kc = tuning.max_batch_kc
     else:
@@ -67,6 +81,8 @@ def partition_k(gemm: GemmDescriptor, context: KernelContext) -> None:
             tasks.split_k_size = round_up(ceil_div(k, round_up(part_count, 2)), granularity)
             tasks.split_k_count = ceil_div(k, tasks.split_k_size)
             params.k = compute_block_size(tasks.split_k_size, max_kc, granularity)
-    if is_stream:  # the blocks are added sequentially too, so their number is bounded like that of the terms
+    if (
+        is_stream or has_batch_streams
+    ):  # the blocks are added sequentially too, so their number is bounded like that of the terms
         min_kc = min(tasks.split_k_size // tuning.max_kc, tuning.max_kc)
         params.k = max(params.k, compute_block_size(tasks.split_k_size, min_kc, granularity))

@@ -60,7 +60,7 @@ def choose_placement(gemm: GemmDescriptor, context: KernelContext, is_specialize
 def _has_set_conflicts(gemm: GemmDescriptor, context: KernelContext) -> bool:
     """Whether a tile along the batch reads more cache lines from one set than the set has ways."""
     a_stride, b_stride = abs(gemm.k_axis.strides[gemm.lhs]), abs(gemm.k_axis.strides[gemm.rhs])
-    line_count = gemm.k_axis.size * (gemm.m_axis.size + gemm.n_axis.size)
+    line_count = gemm.params.k * (gemm.m_axis.size + gemm.n_axis.size)
     return (
         a_stride | b_stride
     ) % context.tuning.cache_way_bytes == 0 and line_count > context.tuning.max_conflicting_lines

@@ -65,12 +65,15 @@ def choose_loop_order(gemm: GemmDescriptor, context: KernelContext, is_specializ
     params.max_batch_tiles = params.batch_size
     if row_tile_count * col_tile_count > 1:
         matrix_bytes = (params.m * params.k + params.k * params.n + params.m * params.n) * context.acc_bytes
-        params.max_batch_tiles = min(tuning.l1_block_bytes // 2 // matrix_bytes, params.batch_size)
+        matrix_bytes *= context.lane_count if get_vector_axis(gemm.strategy) == VectorAxis.BATCH else 1
+        is_streamed = gemm.strategy == Strategy.BATCH_CONTIGUOUS  # the prefetcher needs long runs
+        loop_bytes = tuning.l2_bytes // 4 if is_streamed else tuning.l1_block_bytes // 2
+        params.max_batch_tiles = min(loop_bytes // matrix_bytes, params.batch_size)
     if params.k < tuning.short_k and (col_tile_count > tuning.few_panels or not is_specialized):
         prefers_rows = col_tile_count > tuning.few_panels
     else:
         prefers_rows = params.m > tuning.row_block_size
-    can_loop_over_batch = not (is_specialized or gemm.is_indexed or get_vector_axis(gemm.strategy) == VectorAxis.BATCH)
+    can_loop_over_batch = not (is_specialized or gemm.is_indexed)
     if gemm.is_symmetric:  # the macrokernel ends each column of tiles at the diagonal
         params.loop_order = LoopOrder.M
     elif can_loop_over_batch and params.max_batch_tiles > max(row_tile_count, col_tile_count):

@@ -24,6 +24,7 @@ _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 incref, decref, vectorcall = map(declare_function, ("Py_IncRef", "Py_DecRef", "PyObject_Vectorcall"))
 release_gil, acquire_gil = map(declare_function, ("PyEval_SaveThread", "PyEval_RestoreThread"))
 unbox_integer, _box_integer = map(declare_function, ("PyLong_AsLongLong", "PyLong_FromLongLong"))
+hash_object = declare_function("PyObject_Hash")
 new_bytes, get_bytes_data = map(declare_function, ("PyBytes_FromStringAndSize", "PyBytes_AsString"))
 _ensure_gil, _restore_gil = map(declare_function, ("PyGILState_Ensure", "PyGILState_Release"))
 _call_one_argument, _schedule_call = map(declare_function, ("PyObject_CallOneArg", "Py_AddPendingCall"))

@@ -26,6 +26,7 @@ _MIN_WEIGHT = 80_000  # elements of two operands of rank 1 or 2; with fewer, eve
 _STACK_WEIGHT = 32  # with more axes or operands, NumPy's inner loops are shorter, and the volume is larger
 _MIN_VOLUME = 40_000
 _LOOP_OVERHEAD = 48  # multiply-adds that take as long as one call of NumPy's inner loop
+_LONG_LOOP, _MAX_STREAMED_SUM = 32, 64  # elements
 _MAX_LABEL_COUNT = 14  # the probe of the result's layout takes time 2**count
 
 
@@ -41,15 +42,15 @@ def wrap_einsum(c_einsum: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run_large_einsum(c_einsum: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if options:
-        return c_einsum(*arguments, **options)
+        return None
     try:
         subscripts_string, operands = split_einsum_arguments(arguments)
     except (TypeError, ValueError):
-        return c_einsum(*arguments)
+        return None
     types = tuple([(x.shape, x.strides, x.dtype) if type(x) is np.ndarray else None for x in operands])
     layout = _plan_einsum(c_einsum, subscripts_string, types)
     if layout is None:
-        return c_einsum(*arguments)
+        return None
     result = np.ndarray(layout.shape, layout.dtype, strides=layout.strides)
     jitgemm.einsum(subscripts_string, *operands, out=result)
     return result if layout.shape else result[()]
@@ -93,9 +94,14 @@ def _make_probe(shape: Shape, strides: Shape, dtype: np.dtype) -> np.ndarray:
 
 def _is_faster_than_numpy(subscripts: Subscripts, sizes: dict[str, int], all_strides: Sequence[Shape]) -> bool:
     """NumPy keeps diagonals, products without a sum, which are bound by memory, and short calls."""
+    volume = prod(sizes.values())
     has_sum = any(size > 1 for label, size in sizes.items() if label not in subscripts.output)
     if not has_sum or any(len(set(labels)) < len(labels) for labels in subscripts.inputs):
         return False
     axes = zip(chain(*subscripts.inputs), chain(*all_strides), strict=True)
-    _, inner_size = min((abs(stride) or inf, sizes[label]) for label, stride in axes if sizes[label] > 1)
-    return prod(sizes.values()) * (1 + _LOOP_OVERHEAD // inner_size) >= _MIN_VOLUME
+    _, inner_size, inner_label = min((abs(stride) or inf, sizes[x], x) for x, stride in axes if sizes[x] > 1)
+    result_size = prod(sizes[label] for label in subscripts.output)
+    has_reuse = any(set(labels) != set(sizes) for labels in subscripts.inputs)
+    if not has_reuse and inner_size >= _LONG_LOOP and inner_label in subscripts.output:  # NumPy streams the rows
+        return volume >= _MIN_VOLUME and volume <= _MAX_STREAMED_SUM * result_size
+    return volume * (1 + _LOOP_OVERHEAD // inner_size) >= _MIN_VOLUME

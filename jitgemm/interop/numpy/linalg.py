@@ -34,7 +34,7 @@ def replace_gufuncs(module: ModuleType) -> SimpleNamespace:
 def _wrap_gufunc(gufunc: np.ufunc) -> Callable[..., Any]:
     def run_gufunc(*operands: np.ndarray, signature: str) -> Any:
         if operands[0].ndim <= 2 and operands[-1].ndim <= 2:
-            return gufunc(*operands, signature=signature)
+            return None
         return import_lazily("jitgemm.interop.numpy.linalg_kernels").get_kernel(gufunc).run(operands, signature)
 
     return make_size_gate(gufunc, run_gufunc, _MIN_STACK_SIZE * _STACK_WEIGHT, _STACK_WEIGHT)

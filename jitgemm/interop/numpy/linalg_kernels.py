@@ -24,10 +24,11 @@ class _GufuncKernel(VectorizedFunction):
         super().__init__(self._factorization.function, self._factorization.signature)
 
     def run(self, operands: Sequence[np.ndarray], signature: str) -> Any:
+        """Return None if NumPy keeps the call."""
         a, b = operands[0].shape[:-2], operands[-1].shape[:-2]
         is_valid = a == b or broadcast_shapes(a, b) is not None
         if not (is_valid and self._factorization.has_kernel(*operands, min_count=_MIN_MATRIX_COUNT)):  # type: ignore[arg-type, misc]
-            return self._gufunc(*operands, signature=signature)
+            return None
         return self(*[x if x.dtype.char == signature[0] else x.astype(signature[0]) for x in operands])
 
     def compute_with_numpy(self, stacks: Sequence[np.ndarray]) -> Sequence[Any]:
