@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  registers the dtype name "bfloat16"
 import numpy as np
 
 from jitgemm import precompile
-from jitgemm.interop.numpy.ufunc_loop import load_entry_points
+from jitgemm.interop.numpy.patch import patch_numpy
 from jitgemm.jit.cache import get_cache_directory
 
 
@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     if not os.access(directory, os.W_OK):  # the cache itself ignores a failed write
         raise PermissionError(f"cache directory {directory} is not writable")
     precompile(*dtypes)
-    load_entry_points()  # what `patch_numpy` needs besides the kernels
+    with patch_numpy():  # compiles its entry points
+        pass
     print(f"compiled kernels are in {directory}")
     return 0
