@@ -11,15 +11,16 @@ import os
 import time
 
 import numpy as np
-import onnx
 import psutil
 
-WARM_UP_COUNT = 10
+WARM_UP_COUNT = 5
 TOKEN_COUNT = 20
 
 
 def make_feeds(path: str, past_length: int) -> dict[str, np.ndarray]:
     """Return the inputs for one token. The caches have 3 heads of size 64 where the model leaves that open."""
+    import onnx  # not at the top, where it would add to the memory of ONNX Runtime's process
+
     rng = np.random.default_rng(0)
     feeds = {
         "input_ids": np.array([[1000]]),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+from jitgemm.jit import compiler
 from jitgemm.onnx import Evaluator, make_op
 from jitgemm.onnx.ops import attention
 from tests.onnx.graphs import run_onnxruntime
@@ -187,3 +188,14 @@ def test_small_ops_reject_other_forms(rng):
         model, feeds = make_model(make_microsoft_node(op_type, inputs, **attributes), inputs)
         with pytest.raises(ValueError, match=f"{op_type} node 'layer': .*{cause}"):
             Evaluator(model).run(None, feeds)
+
+
+def test_a_plan_for_one_token_covers_every_length(rng, monkeypatch):
+    """One query needs no mask, a prompt the causal kernel, and a later chunk a boolean mask."""
+    inputs = make_group_query_inputs(rng, 1, [7], 6)
+    op = make_op(make_microsoft_node("GroupQueryAttention", inputs, OUTPUTS, do_rotary=1, **HEADS), 21)
+    op.plan(*inputs)
+    loaded = set(compiler._addresses)
+    for length, total_lengths, capacity in [(5, [5], 0), (3, [9], 6), (1, [7, 3], 12), (1, [4], 3)]:
+        op(*make_group_query_inputs(rng, length, total_lengths, capacity))
+    assert set(compiler._addresses) == loaded

@@ -6,7 +6,7 @@ Each computes only the usual form of its op. The reference runs the others, and 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -16,6 +16,7 @@ from jitgemm.onnx.graph.patterns import Match, Replacement
 from jitgemm.onnx.node import Value, get_attributes
 from jitgemm.onnx.ops.leaky_relu import run_leaky_relu
 from jitgemm.onnx.ops.row_ops import quantize_dynamically
+from jitgemm.spec.shapes import Shape
 
 _ALL = slice(None)
 
@@ -66,14 +67,20 @@ def _run_slice(
     return (x[(_ALL,) * range(x.ndim)[axes.item()] + (slice(starts.item(), ends.item()),)],)
 
 
+@lru_cache(64)
+def _get_split_indices(shape: Shape, axis: int, count: int, *given_sizes: int) -> list[tuple[slice, ...]]:
+    sizes = given_sizes or (shape[axis] // count,) * count
+    if sum(sizes) != shape[axis] or len(sizes) != count or min(sizes) < 0:
+        raise ValueError("the sizes are neither given nor equal")
+    prefix = (_ALL,) * (axis % len(shape))
+    return [(*prefix, slice(stop - size, stop)) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+
+
 def _run_split(
     count: int, x: np.ndarray, split: Value = None, *, axis: int = 0, num_outputs: int = 0
 ) -> Sequence[Value]:
-    sizes = [x.shape[axis] // count] * count if split is None else split.tolist()
-    if sum(sizes) != x.shape[axis] or len(sizes) != count or min(sizes) < 0 or num_outputs not in (0, count):
-        raise ValueError("the sizes are neither given nor equal")
-    prefix = (_ALL,) * (axis % x.ndim)
-    return [x[(*prefix, slice(stop - size, stop))] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+    sizes = () if split is None else split.tolist()
+    return [x[index] for index in _get_split_indices(x.shape, axis, num_outputs or count, *sizes)]
 
 
 def _run_unsqueeze(x: np.ndarray, axes: np.ndarray) -> Sequence[Value]:

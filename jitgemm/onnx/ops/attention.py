@@ -493,15 +493,40 @@ class GroupQueryAttention(Translation):
             if cache_dtype.itemsize == 1:
                 raise UnsupportedError(f"a quantized past_key, of type {cache_dtype}, is not supported")
         window = max(attributes["local_window_size"] - 1, -1), 0  # the size includes the query's own position
-        kernel = partial(attention, scale=attributes.get("scale") or None, _cache=cache)
+        scale = attributes.get("scale") or None
+        kernel = partial(attention, scale=scale, _cache=cache)
         _load_planned_kernels(cache, dtype, cache_dtype)
+        packed_head_count = head_count + 2 * kv_head_count
+        has_plain_cache = operands[3] is not None and cache_dtype == dtype and window[0] < 0
+        can_append_token = has_plain_cache and not self._has_key and len(node.outputs) == 3 and all(node.outputs)
+
+        def append_token(x: Operands) -> Outputs | None:
+            """The usual step of decoding, in which the general path would take longer than the kernel."""
+            batch_size, _, length, head_size = x[3].shape
+            if not (
+                x[0].shape == (batch_size, 1, packed_head_count * head_size)
+                and x[3].shape == x[4].shape == (batch_size, kv_head_count, length, head_size)
+                and x[5].tolist() == [length] * batch_size
+                and x[6].tolist() in (length + 1, [length + 1])
+            ):
+                return None
+            heads = rotated = x[0].reshape(batch_size, 1, packed_head_count, head_size)
+            if has_rotary:
+                rotated = rotate_heads(heads, x[7], x[8], [length], is_interleaved)
+            shape = batch_size, kv_head_count, length + 1, head_size
+            key = np.concatenate((x[3], rotated[:, 0, head_count:-kv_head_count, None]), 2, np.empty(shape, dtype))
+            value = np.concatenate((x[4], heads[:, 0, -kv_head_count:, None]), 2, np.empty(shape, dtype))
+            y = attention(rotated[:, 0, :head_count, None], key, value, scale=scale, _cache=cache)
+            return y.reshape(batch_size, 1, head_count * head_size), key, value
 
         def run_attention(x: Operands, out: Result | None) -> Result:
+            if can_append_token and out is None and (outputs := append_token(x)):
+                return outputs
             targets = _split_out(out)
             x = _protect_inputs(x, 3, targets[1:3])
             batch_size, length, head_size, capacity = self._check_inputs(x)
             heads = x[0] if x[1] is None else np.concatenate(x[:3], axis=2)
-            heads = heads.reshape(batch_size, length, head_count + 2 * kv_head_count, head_size)
+            heads = heads.reshape(batch_size, length, packed_head_count, head_size)
             total_length, key_ranges = self._get_key_ranges(x[5], x[6], batch_size, length, capacity)
             shape = batch_size, length, head_count * head_size
             check_out(targets[0], shape, dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,15 @@ from jitgemm.onnx.ops.block_quantized import unpack_bits
 from jitgemm.onnx.ops.row_ops import LayerNormalizer, rotate_heads
 from jitgemm.onnx.schemas import MICROSOFT_DOMAIN
 from jitgemm.spec.dtypes import Activation, get_accumulator_dtype, is_real_float
-from jitgemm.spec.shapes import can_broadcast_to
+from jitgemm.spec.shapes import Shape, can_broadcast_to
 
 DEFAULT_EPSILON = 1e-12
+
+
+@lru_cache(8)
+def _get_unit_factors(shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column of ones and a row of zeros, whose product has `shape`."""
+    return np.ones((shape[0], 1), dtype), np.zeros((1, shape[1]), dtype)
 
 
 def apply_activation(x: np.ndarray, activation: Activation, bias: np.ndarray | None = None) -> np.ndarray:
@@ -28,8 +34,8 @@ def apply_activation(x: np.ndarray, activation: Activation, bias: np.ndarray | N
     rows = x.reshape(-1, x.shape[-1]) if x.ndim and x.size else x.reshape(x.size, 1)
     if bias is not None and (bias.shape != x.shape[-1:] or bias.dtype != x.dtype):
         raise ValueError(f"bias is {bias.dtype}{bias.shape}, but the input is {x.dtype}{x.shape}")
-    bias_row = np.zeros(rows.shape[1], x.dtype) if bias is None or not x.size else bias
-    return gemm(np.ones((len(rows), 1), x.dtype), bias_row[None], rows, activation=activation).reshape(x.shape)
+    ones, zeros = _get_unit_factors(rows.shape, x.dtype)
+    return gemm(ones, zeros if bias is None or not x.size else bias[None], rows, activation=activation).reshape(x.shape)
 
 
 def _normalize_sum(
