@@ -199,3 +199,14 @@ def test_a_plan_for_one_token_covers_every_length(rng, monkeypatch):
     for length, total_lengths, capacity in [(5, [5], 0), (3, [9], 6), (1, [7, 3], 12), (1, [4], 3)]:
         op(*make_group_query_inputs(rng, length, total_lengths, capacity))
     assert set(compiler._addresses) == loaded
+
+
+def test_the_memory_of_a_present_is_reused_only_after_its_last_view(rng):
+    inputs = make_group_query_inputs(rng, 1, [4001], 4000)
+    op = make_op(make_microsoft_node("GroupQueryAttention", inputs, OUTPUTS, **HEADS), 21)
+    view = op(*inputs)[1][0, 1]
+    presents = op(*inputs)[1:]
+    assert not any(np.shares_memory(view, x) for x in presents)
+    addresses = {x.ctypes.data for x in presents}
+    del presents
+    assert {x.ctypes.data for x in op(*inputs)[1:]} == addresses

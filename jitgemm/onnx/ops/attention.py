@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, product
@@ -23,6 +25,7 @@ from jitgemm.onnx.ops.row_ops import rotate_heads
 from jitgemm.spec.dtypes import get_accumulator_dtype
 from jitgemm.spec.shapes import Shape, can_broadcast_to
 
+_MIN_RECYCLED_BYTES = 1 << 18
 _SOFTMAX_PRECISIONS = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE
 
 
@@ -124,6 +127,26 @@ def _prepare_presents(targets: Outputs, shapes: Sequence[Shape], dtypes: Sequenc
                 raise TypeError(f"out has type {target.dtype} for a present, which must have type {dtype}")
         presents.append(np.empty(shape, dtype) if target is None else target)
     return presents
+
+
+def _allocate_recycled(free_buffers: deque[np.ndarray], shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Return a new array, whose memory is appended to `free_buffers` when the array and its views are released.
+
+    A present is larger for each token, so `malloc` gives it new pages, whose faults take longer than the copy.
+    """
+    size = prod(shape)
+    byte_count = size * dtype.itemsize
+    if byte_count < _MIN_RECYCLED_BYTES:
+        return np.empty(shape, dtype)
+    try:
+        buffer = free_buffers.pop()
+    except IndexError:
+        buffer = None
+    if buffer is None or not byte_count <= buffer.size <= 2 * byte_count:
+        buffer = np.empty(byte_count + byte_count // 16, np.uint8)
+    array = np.frombuffer(buffer.data, dtype, size)  # through a memoryview, so that views refer to `array`
+    weakref.finalize(array, free_buffers.append, buffer).atexit = False
+    return array.reshape(shape)
 
 
 def _copy_if_overlapping(x: Any, targets: Outputs, own_present: np.ndarray | None = None) -> Any:
@@ -498,6 +521,7 @@ class GroupQueryAttention(Translation):
         _load_planned_kernels(cache, dtype, cache_dtype)
         packed_head_count = head_count + 2 * kv_head_count
         has_plain_cache = operands[3] is not None and cache_dtype == dtype and window[0] < 0
+        allocate_present = partial(_allocate_recycled, deque(maxlen=2))
         can_append_token = has_plain_cache and not self._has_key and len(node.outputs) == 3 and all(node.outputs)
 
         def append_token(x: Operands) -> Outputs | None:
@@ -514,8 +538,10 @@ class GroupQueryAttention(Translation):
             if has_rotary:
                 rotated = rotate_heads(heads, x[7], x[8], [length], is_interleaved)
             shape = batch_size, kv_head_count, length + 1, head_size
-            key = np.concatenate((x[3], rotated[:, 0, head_count:-kv_head_count, None]), 2, np.empty(shape, dtype))
-            value = np.concatenate((x[4], heads[:, 0, -kv_head_count:, None]), 2, np.empty(shape, dtype))
+            key = np.concatenate(
+                (x[3], rotated[:, 0, head_count:-kv_head_count, None]), 2, allocate_present(shape, dtype)
+            )
+            value = np.concatenate((x[4], heads[:, 0, -kv_head_count:, None]), 2, allocate_present(shape, dtype))
             y = attention(rotated[:, 0, :head_count, None], key, value, scale=scale, _cache=cache)
             return y.reshape(batch_size, 1, head_count * head_size), key, value
 
