@@ -163,6 +163,8 @@ PROGRAM_FAMILIES: dict[str, list[Workload]] = {
         WeightOnlyMatMul(8, 1536, 1536, bits=4, block_size=64),
         WeightOnlyMatMul(128, 1024, 1024, bits=4),
     ],
+}
+ITEM_FAMILIES: dict[str, list[Workload]] = {
     "vectorized": [
         Vectorized(KALMAN_STEP, 10_000, 4, 2),
         Vectorized(KALMAN_STEP, 4000, 6, 3, "float32"),
@@ -176,4 +178,4 @@ PROGRAM_FAMILIES: dict[str, list[Workload]] = {
         Linalg("eigvalsh", Operand((10_000, 3, 3), "float64")),
     ],
 }
-FAMILIES = PRODUCT_FAMILIES | PROGRAM_FAMILIES
+FAMILIES = PRODUCT_FAMILIES | PROGRAM_FAMILIES | ITEM_FAMILIES

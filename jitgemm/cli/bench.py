@@ -21,7 +21,7 @@ from jitgemm.bench.operations import Workload
 from jitgemm.bench.runner import BenchmarkResult, Measurement, run_benchmark
 from jitgemm.bench.system_info import SystemInfo, get_system_info
 from jitgemm.bench.timing import WINDOW_SECONDS
-from jitgemm.bench.workloads import FAMILIES, PROGRAM_FAMILIES, make_matmul
+from jitgemm.bench.workloads import FAMILIES, ITEM_FAMILIES, PROGRAM_FAMILIES, make_matmul
 from jitgemm.spec.dtypes import has_kernel
 from jitgemm.spec.shapes import Shape
 
@@ -98,6 +98,8 @@ def _parse_shape(shape_string: str) -> Shape:
 
 
 def _get_category(family: str) -> str:
+    if family in ITEM_FAMILIES:
+        return "functions"
     return "programs" if family in PROGRAM_FAMILIES else "products"
 
 

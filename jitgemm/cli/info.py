@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     tiles = {name: "x".join(map(str, get_register_tile(name))) for name in _DTYPES}
     directory = get_cache_directory()
-    info: dict[str, object] = {**get_system_info(), "tiles": tiles, "cache": directory and str(directory)}
-    info["patched"] = list_patched_functions()
+    info: dict[str, object] = {**get_system_info(), "tiles": tiles, "patched": list_patched_functions()}
+    info["cache"] = directory and str(directory)
     if args.json:
         print(json.dumps(info, indent=2))
         return 0

@@ -77,7 +77,7 @@ def test_bench_runs_families_and_chart_plots_them(capsys, family_arguments, fami
     assert main(["bench", *family_arguments, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [x["workload"] for x in report["results"]] == [str(x) for name in families for x in FAMILIES[name]]
-    categories = ["products", "programs"] if set(families) & set(PROGRAM_FAMILIES) else ["products"]
+    categories = ["products", "programs", "functions"] if set(families) & set(PROGRAM_FAMILIES) else ["products"]
     assert report["speedups"] == pytest.approx(dict.fromkeys(categories, 3))
     figure = chart.draw_chart(report)
     assert [axes.get_title("left") for axes in figure.axes] == [f"{x}: 3.00×" for x in categories]
