@@ -65,7 +65,7 @@ def test_bench_shows_one_workload_of_each_family_by_default(capsys):
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if "3.00x" in line]
     assert "on the reference kernel 1 ms" in [" ".join(line.split()) for line in lines]
-    assert [row[0] for row in rows] == [*FAMILIES, "products", "programs"]
+    assert [row[0] for row in rows] == [*FAMILIES, "products", "programs", "functions"]
     assert rows[0][-6:] == ["500", "µs", "1.5", "ms", "numpy", "3.00x"]
 
 
